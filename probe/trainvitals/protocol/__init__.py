@@ -1,0 +1,1 @@
+"""What the probe and the daemon share. Nothing here imports torch."""

@@ -1,0 +1,266 @@
+"""The messages between a rank and its daemon: msgpack around packed arrays, behind a version."""
+
+from typing import Annotated, Literal, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from trainvitals.protocol import summary
+
+VERSION = 1
+MAX_FRAME_BYTES = 16 << 20
+MAX_ENTRIES = 1 << 17
+MAX_RANKS = 1 << 17
+MAX_NAME_LENGTH = 256
+MAX_STEP = (1 << 53) - 1
+MAX_LOGGED_NAMES = 1024
+MAX_VALUES = 1 << 16
+
+NO_CYCLE = -1
+NO_STAGE = -1
+
+Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+RankCount: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Stage: TypeAlias = Annotated[int, Meta(ge=NO_STAGE, lt=MAX_RANKS)]
+EntryId: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_ENTRIES)]
+Natural: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_STEP)]
+Timestamp: TypeAlias = Annotated[float, Meta(ge=0, le=1e11)]
+ProcessId: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+# A signal names a folder of the archive.
+SignalName: TypeAlias = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,63}\Z")]
+StepSource: TypeAlias = Literal["set_step", "framework", "optimizer", "guess"]
+
+
+class Entry(NamedTuple):
+    """What one record describes. Ranks that give the same `shard` of a tensor hold replicas."""
+
+    signal: SignalName
+    name: Name
+    cycle: Annotated[int, Meta(ge=NO_CYCLE, lt=MAX_ENTRIES)] = NO_CYCLE
+    stage: Stage = NO_STAGE
+    shard: Rank = 0
+    # How many shards make the whole. 0 pools whichever ranks and calls produced the tensor.
+    shards: Annotated[int, Meta(ge=0, le=MAX_RANKS)] = 1
+    # A plain tensor on tensor-parallel peers: a replica if they agree, else a piece each.
+    maybe_split: bool = False
+    # The block that it belongs to; a parameter outside every block has its own module here.
+    layer: Name = ""
+
+
+class Identity(Struct, frozen=True):
+    """Who a rank is. All ranks of one launch compute the same `launch` without talking."""
+
+    launch: ProcessId
+    # How often the job has gone back to an earlier step without restarting.
+    rollbacks: Natural
+    run: Name
+    # False when `run` is only a stem, to which the daemon adds the time.
+    named: bool
+    rank: Rank
+    world_size: RankCount
+    local_world_size: RankCount
+    host: Name
+    pid: Natural
+    started: Timestamp
+    joined: Timestamp
+    interval: Annotated[int, Meta(ge=1, le=MAX_STEP)]
+    step_source: StepSource
+    # Set by `trainvitals run`, so that it can tell its own ranks on a shared daemon.
+    ticket: Name = ""
+
+
+class Place(Struct, frozen=True):
+    """A rank's place in the parallel layout."""
+
+    # Ranks that are fed the same samples share it.
+    data_index: Rank = 0
+    data_ranks: RankCount = 1
+    stages: tuple[Stage, ...] = (NO_STAGE,)
+    stage_count: RankCount = 1
+    # Whether every rank of a stage is known to hold a part of the same parameters.
+    uniform: bool = True
+    device: Name = ""
+
+
+class Greeting(Struct, tag=True):
+    """The manifest. Entries only ever grow, so a later greeting also explains earlier steps."""
+
+    process: ProcessId
+    sequence: Natural
+    identity: Identity
+    place: Place
+    entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
+    notes: list[str] = []
+    failed_parts: list[Name] = []
+
+
+class Rate(NamedTuple):
+    group: Natural
+    elements: Natural
+    value: float
+
+
+class Clip(NamedTuple):
+    """One call of a clipper. With several `shards`, `norm` is this rank's part of an L2 norm."""
+
+    threshold: float
+    norm: float | None
+    shard: Rank = 0
+    shards: RankCount = 1
+
+
+class Logged(NamedTuple):
+    total: float | list[float]
+    calls: Annotated[int, Meta(ge=1, le=MAX_STEP)]
+
+
+class Summand(NamedTuple):
+    """One term of a gradient that exists only as a sum over ranks."""
+
+    entry: EntryId
+    term: Rank
+    terms: RankCount
+    values: bytes
+
+
+class Witness(NamedTuple):
+    """A few elements of one gradient, as backward left them and as the optimizer got them."""
+
+    entry: EntryId
+    before: bytes
+    after: bytes
+
+
+class LateRead(NamedTuple):
+    """Gradients that could be read only at the optimizer, after any hand-written clipping."""
+
+    entries: bytes
+    witnesses: list[Witness]
+    reduced_by_hand: bool
+
+
+class StepFrame(Struct, tag=True, omit_defaults=True):
+    """One rank's share of a step. Several optimizers, or logging afterwards, give a step several."""
+
+    process: ProcessId
+    sequence: Natural
+    step: Natural
+    time: Timestamp
+    # No further optimizer is expected in this step.
+    final: bool = False
+    entries: bytes = b""
+    records: bytes = b""
+    # The signals that were taken in full.
+    signals: list[SignalName] = []
+    # In execution order.
+    first_nonfinite: EntryId | None = None
+    loss: float | None = None
+    tokens: float | None = None
+    seconds: float | None = None
+    # None in a frame that no optimizer step ended.
+    skipped: bool | None = None
+    rates: list[Rate] = []
+    clips: list[Clip] = []
+    logged: Annotated[dict[Name, Logged], Meta(max_length=MAX_LOGGED_NAMES)] = {}
+    sample_ids: list[int | str] = []
+    summands: list[Summand] = []
+    late_reads: list[LateRead] = []
+
+
+class Farewell(Struct, tag=True):
+    process: ProcessId
+    sequence: Natural
+
+
+class Pointer(Struct, tag=True):
+    """There is something new in this process's ring."""
+
+    process: ProcessId
+
+
+class Query(Struct, tag=True):
+    """Asks a daemon for its status. Ranks that hold `finished_ticket` are known to have exited."""
+
+    finished_ticket: Name = ""
+
+
+class Directions(Struct, tag=True):
+    """The daemon's answer to a rank: where to send frames, and whether its manifest is missing."""
+
+    reads_ring: bool
+    needs_greeting: bool
+
+
+Frame: TypeAlias = Greeting | StepFrame | Farewell
+Message: TypeAlias = Frame | Pointer | Query | Directions
+Refusal: TypeAlias = Literal["malformed", "oversized", "unknown_version"]
+
+
+class FrameError(ValueError):
+    def __init__(self, reason: Refusal, detail: str) -> None:
+        super().__init__(f"{reason} frame: {detail}")
+        self.reason = reason
+
+
+_encoder = msgspec.msgpack.Encoder()
+_envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+_body: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return _encoder.encode((VERSION, message))
+
+
+def decode(data: bytes | memoryview) -> Message:
+    """Raises FrameError for anything but a well-formed message of this version."""
+    if len(data) > MAX_FRAME_BYTES:
+        raise FrameError("oversized", f"{len(data)} bytes, over the limit of {MAX_FRAME_BYTES}")
+    try:
+        version, body = _envelope.decode(data)
+        message = _body.decode(body) if version == VERSION else None
+        if isinstance(message, StepFrame):
+            _check_arrays(message)
+    except (ValueError, RecursionError) as error:
+        raise FrameError("malformed", str(error)) from error
+    if message is None:
+        raise FrameError("unknown_version", f"version {version}, where this release speaks {VERSION}")
+    if isinstance(message, Greeting) and message.identity.rank >= message.identity.world_size:
+        raise FrameError("malformed", "a rank outside its world")
+    return message
+
+
+def entry_ids(packed: bytes) -> summary.Indices:
+    return np.frombuffer(packed, dtype="<u4").astype(np.int64)
+
+
+def pack_entry_ids(ids: summary.Indices | list[int]) -> bytes:
+    return np.asarray(ids, dtype="<u4").tobytes()
+
+
+def floats(packed: bytes) -> summary.Floats:
+    return np.frombuffer(packed, dtype="<f8")
+
+
+def pack_floats(values: summary.Floats) -> bytes:
+    return values.astype("<f8", copy=False).tobytes()
+
+
+def entries_needed(frame: StepFrame) -> int:
+    """How long a manifest must be to explain this frame."""
+    ids = [int(entry_ids(frame.entries).max(initial=-1))]
+    ids += [summand.entry for summand in frame.summands]
+    ids += [witness.entry for read in frame.late_reads for witness in read.witnesses]
+    return 1 + max(*ids, -1 if frame.first_nonfinite is None else frame.first_nonfinite)
+
+
+def _check_arrays(frame: StepFrame) -> None:
+    if len(floats(frame.records)) != len(entry_ids(frame.entries)) * summary.WIDTH:
+        raise ValueError("entries and records differ in number")
+    for summand in frame.summands:
+        floats(summand.values)
+    for read in frame.late_reads:
+        entry_ids(read.entries)
+        if any(len(floats(witness.before)) != len(floats(witness.after)) for witness in read.witnesses):
+            raise ValueError("a witness changes length")

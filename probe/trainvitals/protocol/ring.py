@@ -1,0 +1,159 @@
+"""A rank's ring: a preallocated file, normally in shared memory, with one writer and one reader.
+
+Positions count bytes ever written. Each record repeats its position and carries a checksum, so a
+reader needs no memory ordering: a record that is half-visible or overwritten just fails the check.
+Both sides use pread and pwrite rather than a mapping, so a truncated file or a full tmpfs cannot raise
+SIGBUS. The writer holds a lock on the file for as long as it lives.
+"""
+
+import fcntl
+import os
+import stat
+import struct
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+_MAGIC = b"TVRING01"
+_HEADER_BYTES = 64
+_WORD = struct.Struct("<Q")
+_CAPACITY_AT, _OLDEST_AT, _END_AT, _STEP_AT, _PHASE_AT, _ARCHIVED_AT = range(8, 56, 8)
+_RECORD = struct.Struct("<QII")  # position, length, CRC-32
+
+# What the host thread is doing; an accelerator may lag behind it.
+PHASES = ("between", "forward", "backward", "optimizer")
+
+
+def ring_path(socket: Path, process: str) -> Path:
+    return socket.with_name(f"{socket.name}.{process}.ring")
+
+
+def rings_beside(socket: Path) -> dict[str, Path]:
+    """Ring files by process id."""
+    prefix = f"{socket.name}."
+    return {
+        path.name[len(prefix) : -len(".ring")]: path
+        for path in socket.parent.glob("*.ring")
+        if path.name.startswith(prefix)
+    }
+
+
+def _spans(position: int, length: int, capacity: int) -> tuple[int, int]:
+    """The file offset of a position, and how much of `length` fits before the ring wraps."""
+    offset = position % capacity
+    return _HEADER_BYTES + offset, min(length, capacity - offset)
+
+
+class RingWriter:
+    def __init__(self, path: Path, capacity: int) -> None:
+        self.path = path
+        self.capacity = capacity
+        self.end = 0
+        self._starts: deque[int] = deque()
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            os.posix_fallocate(self._descriptor, 0, _HEADER_BYTES + capacity)
+            os.pwrite(self._descriptor, _MAGIC + _WORD.pack(capacity), 0)
+        except OSError:
+            os.close(self._descriptor)
+            path.unlink()
+            raise
+
+    def append(self, payload: bytes) -> bool:
+        """Overwrites the oldest records if it must. False for a payload over a quarter of the ring."""
+        size = _RECORD.size + len(payload)
+        if size > self.capacity // 4:
+            return False
+        self._starts.append(self.end)
+        while self._starts[0] < self.end + size - self.capacity:
+            self._starts.popleft()
+        os.pwrite(self._descriptor, _WORD.pack(self._starts[0]), _OLDEST_AT)
+        self._write(_RECORD.pack(self.end, len(payload), zlib.crc32(payload)))
+        self._write(payload)
+        os.pwrite(self._descriptor, _WORD.pack(self.end), _END_AT)
+        return True
+
+    def mark(self, step: int, phase: str) -> None:
+        os.pwrite(self._descriptor, _WORD.pack(step) + _WORD.pack(PHASES.index(phase)), _STEP_AT)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _write(self, data: bytes) -> None:
+        offset, first = _spans(self.end, len(data), self.capacity)
+        view = memoryview(data)
+        os.pwrite(self._descriptor, view[:first], offset)
+        if first < len(data):
+            os.pwrite(self._descriptor, view[first:], _HEADER_BYTES)
+        self.end += len(data)
+
+
+class RingReader:
+    def __init__(self, path: Path) -> None:
+        """Raises OSError unless `path` is a regular ring file."""
+        self.path = path
+        self._position = 0
+        self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        status = os.fstat(self._descriptor)
+        is_ring = stat.S_ISREG(status.st_mode) and os.pread(self._descriptor, len(_MAGIC), 0) == _MAGIC
+        self._capacity = self._word(_CAPACITY_AT) if is_ring else 0
+        if not 0 < self._capacity <= status.st_size - _HEADER_BYTES:
+            self.close()
+            raise OSError(f"{path} is not a ring")
+
+    def read(self) -> Iterator[bytes]:
+        """The payloads written since the last call, less any that were overwritten."""
+        end = self._word(_END_AT)
+        while self._position < end:
+            payload = self._record_at(self._position)
+            if payload is not None:
+                self._position += _RECORD.size + len(payload)
+                yield payload
+            elif (oldest := self._word(_OLDEST_AT)) > self._position:
+                self._position = oldest
+            else:
+                return
+
+    @property
+    def progress(self) -> tuple[int, str]:
+        """The writer's current step and phase."""
+        return self._word(_STEP_AT), PHASES[self._word(_PHASE_AT) % len(PHASES)]
+
+    @property
+    def archived(self) -> int:
+        """The sequence number up to which some daemon has archived this ring's frames."""
+        return self._word(_ARCHIVED_AT)
+
+    @archived.setter
+    def archived(self, sequence: int) -> None:
+        os.pwrite(self._descriptor, _WORD.pack(sequence), _ARCHIVED_AT)
+
+    def writer_is_alive(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _word(self, offset: int) -> int:
+        return int.from_bytes(os.pread(self._descriptor, _WORD.size, offset), "little")
+
+    def _record_at(self, position: int) -> bytes | None:
+        header = self._read(position, _RECORD.size)
+        if len(header) < _RECORD.size:
+            return None
+        written_at, length, checksum = _RECORD.unpack(header)
+        if written_at != position or not 0 < length <= self._capacity // 4:
+            return None
+        payload = self._read(position + _RECORD.size, length)
+        return payload if zlib.crc32(payload) == checksum else None
+
+    def _read(self, position: int, length: int) -> bytes:
+        offset, first = _spans(position, length, self._capacity)
+        data = os.pread(self._descriptor, first, offset)
+        return data if first == length else data + os.pread(self._descriptor, length - first, _HEADER_BYTES)
