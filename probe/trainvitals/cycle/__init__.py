@@ -1,0 +1,1 @@
+"""The step cycle: which step is running, what it has gathered, and when that is sent."""

@@ -1,0 +1,195 @@
+"""The live optimizers and the models that they train. Holds neither alive."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from trainvitals import devices, notices, private
+from trainvitals.cycle.trainee import Trainee, parameters_of
+from trainvitals.layouts import dtensor
+from trainvitals.layouts.holding import Holding
+from trainvitals.layouts.survey import Declared, Survey, survey, synchronises
+from trainvitals.layouts.world import rank_and_world_size
+from trainvitals.protocol.frames import Place
+from trainvitals.structure.search import find_roots
+from trainvitals.structure.sites import Site, mark_out
+from trainvitals.structure.tree import plain_tree
+
+
+class Registry:
+    def __init__(self, keep_unreduced: bool, on_death: Callable[[int], None]) -> None:
+        # Both by id(), which also serves classes that cannot be hashed.
+        self.trainees: dict[int, Trainee] = {}
+        self.sites: dict[int, Site] = {}
+        self.modules: dict[int, weakref.ref[Module]] = {}
+        self.stale = False
+        self.place = Place()
+        self.tensor_parallel = False
+        self.device = torch.device("cpu")
+        self._keep_unreduced = keep_unreduced
+        self._on_death = on_death
+        self._serials = 0
+        self._declared: dict[int, tuple[weakref.ref[Module], Declared]] = {}
+        self._roots: list[weakref.ref[Module]] = []
+        self._data_parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._switches: weakref.WeakSet[Module] = weakref.WeakSet()
+
+    def add_optimizer(self, optimizer: Optimizer, latest_step: int | None) -> Trainee:
+        key = id(optimizer)
+        if key not in self.trainees:
+            serial = self._serials
+
+            def forget(_: object) -> None:
+                self.trainees.pop(key, None)
+                self._on_death(serial)
+
+            self.trainees[key] = Trainee(serial, weakref.ref(optimizer, forget), latest_step)
+            self._serials += 1
+            self.stale = True
+        return self.trainees[key]
+
+    def add_wrapper(self, wrapper: DistributedDataParallel) -> None:
+        self._data_parallel.add(wrapper)
+        self.stale = True
+
+    def declared(self, model: Module) -> Declared:
+        """Names `model` as a trained one. The result is for the caller to fill in."""
+        key = id(plain_tree(model).module)
+        if key not in self._declared or self._declared[key][0]() is None:
+            self._declared[key] = (weakref.ref(model), Declared())
+        self.stale = True
+        return self._declared[key][1]
+
+    def live(self) -> list[tuple[Trainee, Optimizer]]:
+        pairs = ((trainee, trainee.optimizer()) for trainee in list(self.trainees.values()))
+        return [(trainee, optimizer) for trainee, optimizer in pairs if optimizer is not None]
+
+    def synchronises(self) -> bool:
+        """False under no_sync."""
+        return all(map(synchronises, self._switches))
+
+    def verify(self) -> None:
+        """Surveys again if an optimizer came, or was given other parameters."""
+        if self.stale or any(
+            trainee.parameter_ids != list(map(id, parameters_of(optimizer)))
+            for trainee, optimizer in self.live()
+            if not trainee.nested
+        ):
+            self.refresh()
+
+    def refresh(self, called: Module | None = None) -> None:
+        self.stale = False
+        live = self.live()
+        wanted = {id(tensor) for _, optimizer in live for tensor in parameters_of(optimizer)}
+        surveys = self._survey_models(wanted, called) if wanted else []
+        self.sites.clear()
+        self.modules.clear()
+        self._roots = [weakref.ref(found.tree.layers[0]) for found, _ in surveys]
+        for (found, declared), prefix in zip(surveys, _prefixes(surveys), strict=True):
+            self._switches.update(found.switches)
+            for module, site in mark_out(found, prefix, declared.stage):
+                self._watch(module, site)
+        holdings = [holding for found, _ in surveys for holding in found.holdings]
+        frozen = [holding for holding in holdings if id(holding.tensor) not in wanted]
+        holdings += _unnamed(live, {id(holding.tensor) for holding in holdings})
+        self._share_out(live, holdings, frozen)
+        if self._keep_unreduced:
+            unreduced = {key: value for found, _ in surveys for key, value in found.unreduced.items()}
+            for trainee, _ in live:
+                trainee.unreduced = {key: unreduced[key] for key in trainee.holdings if key in unreduced}
+        self._locate(surveys, [holding for holding in holdings if id(holding.tensor) in wanted])
+
+    def _survey_models(self, wanted: set[int], called: Module | None) -> list[tuple[Survey, Declared]]:
+        surveys = []
+        for reference, declared in list(self._declared.values()):
+            if (model := reference()) is not None:
+                surveys.append((survey(self._outermost(model), declared), declared))
+        unclaimed = wanted - {id(holding.tensor) for found, _ in surveys for holding in found.holdings}
+        if unclaimed:
+            likely = [reference() for reference in self._roots] + [called]
+            for root in find_roots(unclaimed, [item for item in likely if item is not None]):
+                surveys.append((survey(self._outermost(root), Declared()), Declared()))
+        return surveys
+
+    def _outermost(self, model: Module) -> Module:
+        wrappers = (wrapper for wrapper in self._data_parallel if wrapper is not model)
+        return next((item for item in wrappers if any(model is it for it in plain_tree(item).layers)), model)
+
+    def _watch(self, module: Module, site: Site) -> None:
+        key = id(module)
+        self.sites[key] = site
+        self.modules[key] = weakref.ref(module, lambda _: self.sites.pop(key, None))
+
+    def _share_out(
+        self, live: list[tuple[Trainee, Optimizer]], holdings: list[Holding], frozen: list[Holding]
+    ) -> None:
+        positions: dict[int, list[int]] = {}
+        for position, holding in enumerate(holdings):
+            positions.setdefault(id(holding.tensor), []).append(position)
+        for trainee, optimizer in live:
+            groups = [
+                [position for tensor in group["params"] for position in positions.get(id(tensor), ())]
+                for group in optimizer.param_groups
+            ]
+            trainee.parameter_ids = list(map(id, parameters_of(optimizer)))
+            trainee.holdings = [holdings[position] for position in sorted(set().union(*groups))]
+            trainee.group_elements = [sum(holdings[at].elements for at in group) for group in groups]
+            trainee.reduced = all(holding.reduced for holding in trainee.holdings)
+            trainee.frozen = frozen
+            trainee.entries = {}
+
+    def _locate(self, surveys: list[tuple[Survey, Declared]], trained: list[Holding]) -> None:
+        rank, world_size = rank_and_world_size()
+        peers = {rank}.union(*(found.tensor_parallel for found, _ in surveys))
+        stage_count = max((declared.stage_count for _, declared in surveys), default=1)
+        in_use = dict.fromkeys(item.tensor.device for item in trained if not private.is_fake(item.tensor))
+        for device in in_use:
+            devices.meet(device)
+        self.device = next(iter(in_use), self.device)
+        self.tensor_parallel = len(peers) > 1
+        stages = tuple(sorted({declared.stage for _, declared in surveys})) or Place().stages
+        self.place = Place(
+            data_index=min(peers),
+            data_ranks=min(max(world_size * len(stages) // (len(peers) * stage_count), 1), world_size),
+            stages=stages,
+            stage_count=stage_count,
+            uniform=all(holding.reduced for holding in trained),
+            device=str(self.device),
+        )
+
+
+def _prefixes(surveys: list[tuple[Survey, Declared]]) -> list[str]:
+    """Class names, where one stage has several models."""
+    per_stage = Counter(declared.stage for _, declared in surveys)
+    uses: Counter[str] = Counter()
+    prefixes = []
+    for found, declared in surveys:
+        # fully_shard gives a module a subclass of its own.
+        name = type(found.tree.module).__name__.removeprefix("FSDP")
+        uses[name] += 1
+        prefixes.append(
+            "" if per_stage[declared.stage] == 1 else f"{name}{uses[name] if uses[name] > 1 else ''}/"
+        )
+    return prefixes
+
+
+def _unnamed(live: list[tuple[Trainee, Optimizer]], named: set[int]) -> list[Holding]:
+    """Tensors that belong to no module."""
+    tensors = {id(item): item for _, optimizer in live for item in parameters_of(optimizer)}
+    holdings: list[Holding] = []
+    for tensor in (item for key, item in tensors.items() if key not in named):
+        share = dtensor.share_of(tensor)
+        holding = Holding(f"unnamed.{len(holdings)}", tensor, tensor.numel(), layer="unnamed")
+        holding.shard, holding.shards = share.shard, share.shards
+        holding.reduced = rank_and_world_size()[1] == 1
+        holdings.append(holding)
+    if holdings and not named:
+        notices.note(
+            "no module owns the optimizer's parameters, so they are unnamed and have no activations."
+        )
+    return holdings

@@ -1,0 +1,37 @@
+"""What the probe knows about one optimizer."""
+
+import weakref
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainvitals.layouts.holding import Holding
+from trainvitals.layouts.survey import Unreduced
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+@dataclass(eq=False)
+class Trainee:
+    serial: int
+    optimizer: "weakref.ref[Optimizer]"
+    # The latest step when it was created.
+    born_after: int | None
+    parameter_ids: list[int] = field(default_factory=list)
+    # In the model's order.
+    holdings: list[Holding] = field(default_factory=list)
+    # The same models' parameters that no optimizer has.
+    frozen: list[Holding] = field(default_factory=list)
+    unreduced: dict[Holding, Unreduced] = field(default_factory=dict)
+    group_elements: list[int] = field(default_factory=list)
+    # Whether backward leaves all its gradients as the optimizer will get them, but for clipping.
+    reduced: bool = False
+    # Manifest ids by signal and holding.
+    entries: dict[str, dict[Holding, int]] = field(default_factory=dict)
+    has_stepped: bool = False
+    # Stepped only from inside another optimizer's step, which speaks for it.
+    nested: bool = False
+    unscaled: bool = False

@@ -1,0 +1,50 @@
+"""What differs between devices. CUDA and Ascend share one path, through torch's device modules."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_capture_checks: dict[str, Callable[[], bool]] = {}
+
+
+def meet(device: torch.device) -> None:
+    """Called for each device that holds parameters, so that no other device is ever initialised."""
+    check = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    if check is not None:
+        _capture_checks[device.type] = check
+
+
+def capturing() -> bool:
+    return bool(_capture_checks) and any(check() for check in _capture_checks.values())
+
+
+def batch_elements(device: torch.device) -> int:
+    """How much the portable kernel takes at once: what fits a CPU's cache, or what few launches need."""
+    return 1 << 18 if device.type == "cpu" else 1 << 22
+
+
+class Marker:
+    """A point in a device's queue of work. The host's clock would measure only the enqueueing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._clock = time.perf_counter()
+        self._event: Any = None
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            self._event = module.Event(enable_timing=True)
+            if hasattr(module, "current_stream"):
+                self._event.record(module.current_stream(device))
+            else:
+                self._event.record()
+
+    def reached(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def seconds_since(self, earlier: "Marker") -> float:
+        """Only once both are reached."""
+        if self._event is None or earlier._device != self._device:
+            return self._clock - earlier._clock
+        return float(earlier._event.elapsed_time(self._event)) / 1000

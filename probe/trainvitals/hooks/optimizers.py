@@ -1,0 +1,55 @@
+"""Optimizers: their creation, their steps and their closures."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from trainvitals import private
+from trainvitals.boundary import guarded
+from trainvitals.hooks import patches, state
+
+PART = "optimizer"
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def install() -> None:
+    patches.surround(Optimizer, "__init__", PART, after=_created)
+    patches.undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    patches.undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def _created(_: None, result: object, optimizer: Optimizer, *_args: Any, **_kwargs: Any) -> None:
+    if result is not patches.FAILED:
+        state.session.registry.add_optimizer(optimizer, state.session.counter.latest)
+
+
+@guarded(PART)
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+    # `args` starts with the optimizer.
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not (state.session.before_step(optimizer, callable(closure)) and callable(closure)):
+        return None
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": _reporting(closure)}
+    return (args[0], _reporting(closure), *args[2:]), kwargs
+
+
+@guarded(PART)
+def _after_step(*_args: Any) -> None:
+    state.session.after_step()
+
+
+def _reporting(closure: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        try:
+            loss = closure(*args, **kwargs)
+        except BaseException:
+            state.session.abandon_step()
+            raise
+        state.session.after_closure()
+        return loss
+
+    private.never_compile(evaluate, or_callees=False)
+    return evaluate

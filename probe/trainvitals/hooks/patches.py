@@ -1,0 +1,63 @@
+"""Reversible patches that keep a function's signature, result and exceptions."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import trainvitals
+from trainvitals import imports, private
+from trainvitals.boundary import guarded
+
+FAILED = object()
+
+undo = ExitStack()
+
+
+def replace(owner: Any, name: str, value: object) -> None:
+    inherited = name not in vars(owner)
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+
+    def restore() -> None:
+        # A patch that someone laid over ours stays, and ours does nothing from now on.
+        if vars(owner).get(name) is value:
+            delattr(owner, name) if inherited else setattr(owner, name, original)
+
+    undo.callback(restore)
+
+
+def surround(
+    owner: Any,
+    name: str,
+    part: str,
+    before: Callable[..., Any] | None = None,
+    after: Callable[..., object] | None = None,
+) -> Callable[..., Any]:
+    """Calls `before(*args)` and then, even on an error, `after(its result, result or FAILED, *args)`."""
+    original = getattr(owner, name)
+    enter, leave = (hook and guarded(part)(hook) for hook in (before, after))
+    installed = trainvitals._calls
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if private.is_compiling() or trainvitals._calls is not installed:
+            return original(*args, **kwargs)
+        entered = enter(*args, **kwargs) if enter else None
+        result = FAILED
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            if leave:
+                leave(entered, result, *args, **kwargs)
+
+    private.never_compile(patched, or_callees=False)
+    replace(owner, name, patched)
+    return patched
+
+
+def once_imported(module: str, part: str, patch: Callable[[Any], object]) -> None:
+    """Gives `patch` the module when the trainer imports it. A version that lacks a name fails `part`."""
+    imports.when_imported(module, guarded(part)(lambda: patch(sys.modules[module])))

@@ -1,0 +1,1 @@
+"""Reducing tensors to summary records, and getting results to the host without a sync."""

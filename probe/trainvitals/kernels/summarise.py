@@ -1,0 +1,129 @@
+"""Chooses a kernel for each tensor."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainvitals import notices, private
+from trainvitals.boundary import guarded
+from trainvitals.kernels import portable
+from trainvitals.kernels.chunks import Chunks
+from trainvitals.kernels.reading import Array, Reading
+from trainvitals.protocol import summary
+from trainvitals.protocol.summary import Floats, Indices
+
+# In the order of fused_cpu's kinds, which cannot be imported without loading Numba.
+_FUSED_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Summariser:
+    def __init__(self, fused: bool) -> None:
+        self._fused = fused
+
+    def __call__(self, tensors: Sequence[Tensor | None], by_token: bool = False) -> Reading:
+        """A record per tensor: unknown for None and for whatever cannot be read."""
+        jobs: list[int] = []
+        others = []
+        for row, tensor in enumerate(tensors):
+            if tensor is not None and (job := _host_job(tensor, by_token)) and self._cpu_kernel:
+                jobs += job
+            else:
+                jobs += (0, 0, 0, 0)
+                others.append((row, tensor))
+        if len(others) < len(tensors) and self._cpu_kernel:
+            records = self._cpu_kernel(np.array(jobs, dtype=np.int64))
+        else:
+            records = np.empty((len(tensors), summary.WIDTH))
+        return self._complete(records, others, by_token) if others else Reading(records)
+
+    def _complete(self, records: Floats, others: list[tuple[int, Tensor | None]], by_token: bool) -> Reading:
+        dense, unsigned = [], []
+        for row, tensor in others:
+            values, implied_zeros = _dense_values(tensor)
+            records[row] = summary.UNKNOWN if values is None else summary.EMPTY
+            if implied_zeros:
+                records[row] = 0
+                records[row, [summary.COUNT, summary.ZEROS]] = implied_zeros
+            if values is not None and values.numel():
+                dense.append((row, values))
+                if values.is_complex():
+                    unsigned.append(row)
+        if not dense:
+            return Reading(records)
+        chunks = Chunks()
+        portable.reduce(dense, by_token, chunks)
+
+        def finish(arrays: list[Array]) -> Floats:
+            rows, merged = chunks.merge(arrays)
+            keys = np.concatenate([np.arange(len(records)), rows])
+            _, result = summary.merge_by_key(keys, np.concatenate([records, merged]))
+            result[unsigned, summary.MIN] = result[unsigned, summary.MAX] = np.nan
+            return result
+
+        return Reading.later(chunks.results, finish)
+
+    @cached_property
+    def _cpu_kernel(self) -> Callable[[Indices], Floats] | None:
+        return _load_cpu_kernel() if self._fused and importlib.util.find_spec("numba") else None
+
+
+@guarded("fused CPU kernel")
+def _load_cpu_kernel() -> Callable[[Indices], Floats]:
+    # Importing Numba adds warning filters, which are the trainer's to set.
+    with warnings.catch_warnings(action="ignore"):
+        from trainvitals.kernels import fused_cpu
+    return fused_cpu.summarise  # type: ignore[no-any-return]
+
+
+def _host_job(tensor: Tensor, by_token: bool) -> tuple[int, int, int, int] | None:
+    """What the fused kernel needs, if this tensor is one gapless span of host memory."""
+    kind = _FUSED_KINDS.get(tensor.dtype)
+    if kind is None or type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or not _is_dense(tensor):
+        return None
+    if not tensor.is_contiguous() and (by_token or not _is_gapless(tensor)):
+        return None
+    if tensor.is_neg() or not _has_memory(tensor):
+        return None
+    return tensor.data_ptr(), tensor.numel(), kind, tensor.shape[-1] if by_token else 0
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or private.is_transformed(tensor))
+
+
+def _is_gapless(tensor: Tensor) -> bool:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP and offloading free a storage and leave its tensors in place."""
+    storage = tensor.untyped_storage()
+    return storage.nbytes() > 0 and storage.data_ptr() != 0
+
+
+def _dense_values(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """The stored elements, and how many more are zero by omission."""
+    if tensor is None:
+        return None, 0
+    # Coalescing on an accelerator would sync.
+    if tensor.is_sparse and tensor.is_cpu:
+        values = tensor.detach().coalesce().values()
+        return values, tensor.numel() - values.numel()
+    readable = _is_dense(tensor) and not (tensor.is_quantized or private.is_fake(tensor))
+    if readable and private.has_own_dispatch(tensor):
+        # An out-of-tree device may be written as a subclass; other subclasses pack or scale their values.
+        readable = tensor.device.type not in ("cpu", "cuda")
+    elif readable and tensor.numel():
+        readable = _has_memory(tensor)
+    if not readable:
+        notices.note(
+            f"cannot read a {type(tensor).__name__} of layout {tensor.layout}; its figures stay empty."
+        )
+    return tensor if readable else None, 0

@@ -1,0 +1,1 @@
+"""What the probe measures, a file each."""

@@ -1,0 +1,82 @@
+"""Measures tensors under their names and shard identities."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from trainvitals import notices
+from trainvitals.cycle.draft import Draft, Measurement, Scaled, Term
+from trainvitals.cycle.trainee import Trainee
+from trainvitals.kernels.reading import Reading, snapshot
+from trainvitals.kernels.summarise import Summariser
+from trainvitals.layouts import dtensor
+from trainvitals.layouts.holding import Holding
+from trainvitals.protocol.frames import MAX_VALUES
+from trainvitals.transport.manifest import Manifest
+
+
+class Taken(NamedTuple):
+    signal: str
+    measurement: Measurement
+    terms: list[Term]
+
+    def add_to(self, draft: Draft) -> None:
+        draft.measurements.append(self.measurement)
+        draft.terms += self.terms
+        draft.signals.add(self.signal)
+
+
+class Meter:
+    def __init__(self, fused: bool) -> None:
+        self.manifest = Manifest()
+        self.summarise = Summariser(fused)
+
+    def take(
+        self,
+        signal: str,
+        trainee: Trainee,
+        tensors: Iterable[tuple[Holding, Tensor | None]],
+        scale: Reading | None = None,
+    ) -> Taken:
+        """Measures, for each holding, a tensor such as its gradient. None means that there is none."""
+        known = trainee.entries.setdefault(signal, {})
+        entries, terms = [], []
+        local_tensors: list[Tensor | None] = []
+        for holding, tensor in tensors:
+            if tensor is None:
+                continue
+            entry = known.get(holding)
+            if entry is None:
+                entry = known[holding] = self.manifest.id_of(holding.entry(signal))
+            local: Tensor | None = tensor
+            if type(tensor) is not Tensor:
+                local = dtensor.local(tensor)
+                if local is not tensor and dtensor.placements(tensor) != dtensor.placements(holding.tensor):
+                    share = dtensor.share_of(tensor)
+                    entry = self.manifest.id_of(
+                        holding.entry(signal)._replace(shard=share.shard, shards=share.shards)
+                    )
+                    if share.terms > 1:
+                        if _can_travel(local, share, holding):
+                            terms.append(_term(entry, local, share, scale))
+                            continue
+                        local = None
+            entries.append(entry)
+            local_tensors.append(local)
+        return Taken(signal, Measurement(entries, Scaled(self.summarise(local_tensors), scale)), terms)
+
+
+def _can_travel(local: Tensor, share: dtensor.Share, holding: Holding) -> bool:
+    """Summaries of the terms of a sum say nothing about the sum, so small ones go as values."""
+    if local.numel() <= MAX_VALUES and share.reduction in ("sum", "avg"):
+        return True
+    notices.note(
+        f"{holding.name} has an unreduced DTensor gradient that is too large to send; it stays empty."
+    )
+    return False
+
+
+def _term(entry: int, local: Tensor, share: dtensor.Share, scale: Reading | None) -> Term:
+    values = local.detach() / share.terms if share.reduction == "avg" else local
+    return Term(entry, share.term, share.terms, Scaled(snapshot(values), scale))

@@ -1,0 +1,1 @@
+"""Finding the trained models, their plain names, and their blocks."""

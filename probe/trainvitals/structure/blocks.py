@@ -1,0 +1,120 @@
+"""Finds a model's blocks, and their attention and feed-forward parts, by structure alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from trainvitals.structure.tree import Node
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_HEAD_ATTRIBUTE = re.compile(r"(^|_)heads?($|_)")
+
+
+class Block(NamedTuple):
+    node: Node
+    parts: list[Node]
+
+
+def find_blocks(root: Node) -> list[Block]:
+    """A model without blocks gives its children instead."""
+    blocks = list(_blocks_under(root, set(_layers_under(root))))
+    if blocks:
+        return [Block(node, _parts(node)) for node in blocks]
+    return [Block(child, []) for child in _callable_children(root)]
+
+
+def _blocks_under(parent: Node, layers: set[Node]) -> Iterator[Node]:
+    composites = [child for child in parent.children if _is_composite(child)]
+    repeats = Counter(type(child.module) for child in composites)
+    for child in composites:
+        stacked = _is_stacked(parent, child, repeats[type(child.module)])
+        if child in layers or (stacked and not _holds_stack(child, layers)):
+            yield child
+        else:
+            yield from _blocks_under(child, layers)
+
+
+def _layers_under(parent: Node) -> Iterator[Node]:
+    """The innermost modules that have both parts, wherever they are kept."""
+    for child in filter(_is_composite, parent.children):
+        yield from list(_layers_under(child)) or filter(_has_both_parts, [child])
+
+
+def _is_composite(node: Node) -> bool:
+    return any(child.all_shapes for child in node.children)
+
+
+def _is_stacked(parent: Node, child: Node, repeats: int) -> bool:
+    """A Sequential also chains unlike things, such as a stem, a trunk and a head."""
+    if isinstance(child.module, nn.ModuleList | nn.ModuleDict):
+        return False
+    if isinstance(parent.module, nn.Sequential):
+        return repeats > 1
+    return isinstance(parent.module, nn.ModuleList | nn.ModuleDict)
+
+
+def _holds_stack(node: Node, layers: set[Node]) -> bool:
+    """True for a stage of several blocks, false for a block that keeps its experts in a list."""
+    if isinstance(node.module, nn.Sequential):
+        kinds = Counter(type(child.module) for child in node.children if _is_composite(child))
+        if max(kinds.values(), default=0) > 1:
+            return True
+    return not layers.isdisjoint(node.walk())
+
+
+def _has_both_parts(node: Node) -> bool:
+    if isinstance(node.module, nn.ModuleList | nn.ModuleDict):
+        return False
+    members = _members(node)
+    attention = [member for member in members if _is_attention(member)]
+    rest = [member for member in members if member not in attention]
+    expands = sum(_matrix_count(member) for member in rest) > 1
+    has_table = any(isinstance(member.module, nn.Embedding) for member in rest)
+    return 0 < len(attention) <= 2 and expands and not has_table
+
+
+def _parts(block: Node) -> list[Node]:
+    members = _members(block)
+    attention = [member for member in members if _is_attention(member)]
+    rest = [member for member in members if member not in attention]
+    whole = [member for member in rest if _matrix_count(member) > 1]
+    # A feed-forward written as bare layers beside the attention ends in its last one.
+    feed_forward = whole or (rest[-1:] if attention else [])
+    return [member for member in members if member in attention or member in feed_forward]
+
+
+def _members(node: Node) -> list[Node]:
+    return [child for child in _callable_children(node) if _matrix_count(child)]
+
+
+def _callable_children(node: Node) -> list[Node]:
+    children = []
+    for child in node.children:
+        is_list = isinstance(child.module, nn.ModuleList | nn.ModuleDict)
+        children += _callable_children(child) if is_list else [child]
+    return children
+
+
+def _matrix_count(node: Node) -> int:
+    return sum(len(shape) > 1 for shape in node.all_shapes)
+
+
+def _is_attention(node: Node) -> bool:
+    """It counts heads, or projects to three times its width and back, or has four square matrices."""
+    if _matrix_count(node) < 2 or any(_is_composite(inner) and _is_stack(inner) for inner in node.walk()):
+        return False
+    for inner in node.walk():
+        if any(
+            _HEAD_ATTRIBUTE.search(key) and type(value) is int for key, value in vars(inner.module).items()
+        ):
+            return True
+    sides = sorted(sorted(shape) for shape in node.all_shapes if len(shape) == 2)
+    width = sides[0][0] if sides else 0
+    return sides in ([[width, width], [width, 3 * width]], [[width, width]] * 4)
+
+
+def _is_stack(node: Node) -> bool:
+    return isinstance(node.module, _CONTAINERS) and sum(map(_is_composite, node.children)) > 1

@@ -1,0 +1,1 @@
+"""Getting frames from a rank to its daemon without ever waiting."""

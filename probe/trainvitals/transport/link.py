@@ -1,0 +1,93 @@
+"""A rank's connection: every frame goes into the ring, and ZeroMQ carries it or a pointer to it."""
+
+import contextlib
+from pathlib import Path
+from typing import cast
+
+import zmq
+
+from trainvitals import notices
+from trainvitals.protocol import endpoint, frames
+from trainvitals.protocol.ring import RingReader, RingWriter, ring_path, rings_beside
+
+_QUEUE_BYTES = 16 << 20
+_READABLE = int(zmq.POLLIN)
+_ORPHANS_KEPT = 8
+_LINGER_MILLISECONDS = 1000
+
+
+class Link:
+    def __init__(self, address: str, process: str, ring_bytes: int, frame_bytes: int) -> None:
+        """`frame_bytes` is a typical frame's size, which bounds the queue's memory."""
+        self._pointer = frames.encode(frames.Pointer(process))
+        self._answered = self._daemon_reads_ring = False
+        self._greeted_at: int | None = None
+        self.ring = None
+        if (socket := endpoint.socket_path(address)) is not None:
+            endpoint.prepare_folder(socket)
+            self.ring = _open_ring(socket, process, ring_bytes)
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.sndhwm = min(max(_QUEUE_BYTES // frame_bytes, 8), 1000)
+        self._socket.linger = 0
+        self._socket.connect(address)
+
+    def needs_greeting(self) -> bool:
+        """True at first, when the daemon asks, and before the last greeting leaves the ring."""
+        while cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+            with contextlib.suppress(frames.FrameError):
+                directions = frames.decode(self._socket.recv(zmq.DONTWAIT))
+                if isinstance(directions, frames.Directions):
+                    self._answered, self._daemon_reads_ring = True, directions.reads_ring
+                    if directions.needs_greeting:
+                        self._greeted_at = None
+        if self._greeted_at is None:
+            return True
+        return self.ring is not None and self.ring.end - self._greeted_at > self.ring.capacity // 3
+
+    def send(self, frame: frames.Frame) -> None:
+        data = frames.encode(frame)
+        if len(data) > frames.MAX_FRAME_BYTES:
+            notices.note(f"dropped a frame over the limit of {frames.MAX_FRAME_BYTES >> 20} MiB.")
+            return
+        in_ring = self.ring is not None and self.ring.append(data)
+        if isinstance(frame, frames.Greeting):
+            self._greeted_at = self.ring.end if self.ring else 0
+        # A full queue drops the message; the daemon finds it in the ring, or counts the gap.
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(self._pointer if in_ring and self._daemon_reads_ring else data, zmq.DONTWAIT)
+
+    def close(self) -> None:
+        only_in_queue = self.ring is None or (self._answered and not self._daemon_reads_ring)
+        self._socket.close(linger=_LINGER_MILLISECONDS if only_in_queue else _LINGER_MILLISECONDS // 10)
+        self._context.term()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Lets go of the ring, and so of its lock. All that a forked child may do."""
+        if self.ring is not None:
+            self.ring.close()
+            self.ring = None
+
+
+def _open_ring(socket: Path, process: str, ring_bytes: int) -> RingWriter | None:
+    if not ring_bytes:
+        return None
+    _remove_old_orphans(socket)
+    try:
+        return RingWriter(ring_path(socket, process), ring_bytes)
+    except OSError as error:
+        notices.note(f"no ring in {socket.parent} ({error.strerror}); using the socket alone.")
+        return None
+
+
+def _remove_old_orphans(socket: Path) -> None:
+    """Rings of ended ranks wait for a daemon. Without one they would fill shared memory."""
+    orphans = []
+    for path in rings_beside(socket).values():
+        with contextlib.suppress(OSError), contextlib.closing(RingReader(path)) as ring:
+            if not ring.writer_is_alive():
+                orphans.append((path.stat().st_mtime, path))
+    for _, path in sorted(orphans)[:-_ORPHANS_KEPT]:
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -1,0 +1,90 @@
+"""Holds finished drafts until their numbers have left the device, then sends them in order."""
+
+import os
+import time
+from collections import deque
+
+import msgspec
+
+from trainvitals import notices
+from trainvitals.cycle.draft import Draft
+from trainvitals.kernels.reading import Transfer
+from trainvitals.protocol import frames, summary
+from trainvitals.protocol.settings import Settings
+from trainvitals.transport.identity import identify
+from trainvitals.transport.link import Link
+from trainvitals.transport.manifest import Manifest
+
+_EXIT_WAIT_SECONDS = 0.7
+
+
+class Outbox:
+    """One attempt's frames. A process becomes a rank only when it posts its first."""
+
+    def __init__(self, settings: Settings, manifest: Manifest, rollbacks: int = 0) -> None:
+        self._settings = settings
+        self._manifest = manifest
+        self.rollbacks = rollbacks
+        self._process = os.urandom(8).hex()
+        self._sequence = 0
+        self.waiting: deque[tuple[Draft, Transfer]] = deque()
+        self._identity: frames.Identity | None = None
+        self._place = frames.Place()
+        self._link: Link | None = None
+        self._greeted_with: object = None
+
+    def post(self, draft: Draft, place: frames.Place, step_source: frames.StepSource) -> None:
+        if self._identity is None:
+            self._identity = identify(self._settings, self._process, step_source, self.rollbacks)
+        elif step_source != self._identity.step_source:
+            self._identity = msgspec.structs.replace(self._identity, step_source=step_source)
+        self._place = place
+        self.waiting.append((draft, Transfer(draft.readings)))
+        self.send_arrived()
+
+    def send_arrived(self) -> None:
+        while self.waiting and self.waiting[0][1].arrived() and self.waiting[0][0].timed():
+            draft, transfer = self.waiting.popleft()
+            transfer.finish()
+            link = self._greet()
+            link.send(draft.frame(self._process, self._next_sequence()))
+
+    def mark(self, step: int, phase: str) -> None:
+        if self._link is not None and self._link.ring is not None:
+            self._link.ring.mark(step, phase)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+        self.send_arrived()
+        while self.waiting and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self.send_arrived()
+        # Skipping their numbers lets the daemon count the frames that a stuck device kept.
+        self._sequence += len(self.waiting)
+        self.waiting.clear()
+        if self._link is not None:
+            self._greet().send(frames.Farewell(self._process, self._next_sequence()))
+            self._link.close()
+            self._link = None
+
+    def abandon(self) -> None:
+        if self._link is not None:
+            self._link.abandon()
+
+    def _greet(self) -> Link:
+        assert self._identity is not None
+        entries = self._manifest.entries
+        if self._link is None:
+            ring_bytes = self._settings.ring_megabytes << 20
+            frame_bytes = 1024 + 2 * len(entries) * summary.WIDTH * 8
+            self._link = Link(self._settings.endpoint, self._process, ring_bytes, frame_bytes)
+        contents = (len(entries), len(notices.notes), self._identity, self._place)
+        if self._link.needs_greeting() or contents != self._greeted_with:
+            self._greeted_with = contents
+            who = (self._process, self._next_sequence(), self._identity, self._place)
+            self._link.send(frames.Greeting(*who, entries, notices.notes, sorted(notices.failed_parts)))
+        return self._link
+
+    def _next_sequence(self) -> int:
+        self._sequence += 1
+        return self._sequence
