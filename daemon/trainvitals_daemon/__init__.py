@@ -1,0 +1,1 @@
+"""The per-node daemon, the archive and the command line. Nothing here imports torch."""

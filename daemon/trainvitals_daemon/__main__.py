@@ -1,0 +1,3 @@
+from trainvitals_daemon.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""`trainvitals daemon`."""
+
+import contextlib
+import logging
+import os
+import signal
+from typing import TYPE_CHECKING
+
+from trainvitals.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from trainvitals_daemon.ingest.daemon import Daemon
+
+
+def start_daemon(settings: Settings, log_level: int) -> "Daemon":
+    # The node's cores belong to the trainers. Polars reads this when it is first imported.
+    os.environ.setdefault("POLARS_MAX_THREADS", "1")
+    from trainvitals_daemon.ingest.daemon import Daemon
+
+    logging.basicConfig(format="trainvitals: %(message)s")
+    logging.getLogger("trainvitals_daemon").setLevel(log_level)
+    return Daemon(settings)
+
+
+def serve(settings: Settings) -> None:
+    received: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: received.append(number))
+    with contextlib.closing(start_daemon(settings, logging.INFO)) as daemon:
+        where = (settings.endpoint, daemon.metrics_url, daemon.archive)
+        logging.getLogger(__name__).info("listening on %s, metrics at %s, archive in %s", *where)
+        daemon.serve(lambda: bool(received))

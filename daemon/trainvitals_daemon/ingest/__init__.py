@@ -1,0 +1,1 @@
+"""Taking frames from ranks, and seeing each through merge, detectors, metrics and archive."""

@@ -1,0 +1,158 @@
+"""One launch of a run: sees its frames through line-up, merge, detectors, metrics and archive."""
+
+import contextlib
+import logging
+
+import numpy as np
+
+from trainvitals.protocol.frames import Greeting, Identity, StepFrame
+from trainvitals_daemon.archive import runs
+from trainvitals_daemon.archive.writer import AttemptWriter
+from trainvitals_daemon.detectors.incidents import Event, Incidents, describe
+from trainvitals_daemon.ingest.peer import Peer
+from trainvitals_daemon.ingest.recorder import Recorder
+from trainvitals_daemon.ingest.status import AttemptStatus, RankStatus
+from trainvitals_daemon.merge.index import TensorIndex
+from trainvitals_daemon.merge.lineup import Lineup
+from trainvitals_daemon.merge.partial import RankFrame
+from trainvitals_daemon.merge.step import resolve
+from trainvitals_daemon.sinks.prometheus import RunMetrics
+from trainvitals_daemon.text import printable
+
+_MAX_NOTES = 50
+_MAX_NOTE_LENGTH = 1000
+
+_log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(
+        self,
+        assignment: runs.Assignment,
+        first: Identity,
+        writer: AttemptWriter,
+        metrics: RunMetrics,
+        wait_seconds: float,
+        now: float,
+    ) -> None:
+        self.assignment = assignment
+        self.metrics = metrics
+        self.peers: dict[int, Peer] = {}
+        self._first = first
+        self._number = assignment.record.attempt
+        self._writer = writer
+        self._index = TensorIndex()
+        self._lineup = Lineup(first.local_world_size, wait_seconds, now)
+        self._incidents = Incidents()
+        self._recorder = Recorder(writer, first.interval)
+        self._notes: list[str] = []
+        self._failures: set[tuple[int, str]] = set()
+        self._steps = self._lost = 0
+
+    @property
+    def ticket(self) -> str:
+        return self._first.ticket
+
+    def is_launch_of(self, identity: Identity) -> bool:
+        record = self.assignment.record
+        same_job = (identity.run, identity.world_size) == (self._first.run, record.world_size)
+        return same_job and runs.same_launch(record, identity) and record.rollbacks == identity.rollbacks
+
+    def greet(self, peer: Peer, greeting: Greeting) -> None:
+        rank = greeting.identity.rank
+        added = self._index.register(greeting.entries[len(peer.manifest) :], greeting.place)
+        peer.manifest = np.concatenate([peer.manifest, added])
+        peer.greet(greeting)
+        if self.peers.get(rank) is not peer:
+            self.peers[rank] = peer
+            self._lineup.join(rank)
+        for note in greeting.notes[:_MAX_NOTES]:
+            self._note(note)
+        failures = {(rank, part) for part in greeting.failed_parts[:_MAX_NOTES]} - self._failures
+        self._failures |= failures
+        self.metrics.counts["probe_errors"] += len(failures)
+        if self.assignment.record.step_source == "guess" != greeting.identity.step_source:
+            with contextlib.suppress(OSError):
+                runs.update_step_source(self.assignment, greeting.identity.step_source)
+
+    def add(self, peer: Peer, frame: StepFrame) -> None:
+        assert peer.greeting is not None
+        peer.has_stepped |= frame.skipped is not None
+        # Logs for a step that another daemon archived would replace its row with a nearly empty one.
+        orphaned = self.assignment.resumed and not peer.has_stepped
+        if orphaned or not self._lineup.add(
+            RankFrame(frame, peer.greeting.identity, peer.greeting.place, peer.manifest)
+        ):
+            self.count_lost(1)
+        peer.unarchived.append((frame.sequence, frame.step))
+
+    def leave(self, peer: Peer) -> None:
+        assert peer.greeting is not None
+        self._lineup.leave(peer.greeting.identity.rank)
+
+    def count_lost(self, frames: int) -> None:
+        self._lost += frames
+        self.metrics.counts["frames_lost"] += frames
+
+    def advance(self, now: float, force: bool = False) -> None:
+        for partial, is_revision in self._lineup.release(now, force):
+            merged = resolve(partial, self._index, self._lineup.finished(partial.step))
+            self._steps += not is_revision
+            self.metrics.observe(self._number, merged, is_revision, now)
+            self._recorder.add(merged, now)
+            self._publish(self._incidents.observe(merged, is_revision))
+            for incident in self._incidents.open:
+                self._recorder.keep_detail(incident.step, incident.last_step)
+            for note in merged.notes:
+                self._note(note)
+            self._recorder.flush(now)
+        self._recorder.flush(now, force)
+        for peer in self.peers.values():
+            self._acknowledge(peer)
+
+    def is_over(self) -> bool:
+        return all(peer.ended for peer in self.peers.values()) and not self._lineup.is_waiting()
+
+    def finish(self, now: float) -> None:
+        self.advance(now, force=True)
+        self._publish(self._incidents.finish())
+        self.metrics.open_incidents.pop(self._number, None)
+
+    def status(self, finished: bool = False) -> AttemptStatus:
+        live = [
+            RankStatus(rank, *(peer.ring.progress if peer.ring else (None, None)))
+            for rank, peer in sorted(self.peers.items())
+            if not peer.ended
+        ]
+        where = (self.assignment.run, self._number, str(self.assignment.folder or ""), self.ticket)
+        return AttemptStatus(
+            *where, self._first.world_size, live, self._steps, self._lost, self._notes, finished
+        )
+
+    def _acknowledge(self, peer: Peer) -> None:
+        sequence = None
+        while peer.unarchived:
+            step = peer.unarchived[0][1]
+            if self._lineup.is_waiting(step) or self._recorder.holds(step):
+                break
+            sequence = peer.unarchived.popleft()[0]
+        if sequence is not None:
+            peer.acknowledge(sequence)
+
+    def _publish(self, events: list[Event]) -> None:
+        for change, row in events:
+            self._writer.write_rows("alerts", row["step"], [row])
+            if change == "raised":
+                self.metrics.incidents[row["kind"], row["severity"]] += 1
+                _log.warning("%s: %s", self.assignment.run, describe(row))
+            elif change == "ended":
+                _log.info("%s: %s ended at step %d", self.assignment.run, row["kind"], row["end_step"])
+        if events:
+            still_open = [(incident.kind, incident.finding.severity) for incident in self._incidents.open]
+            self.metrics.open_incidents[self._number] = still_open
+
+    def _note(self, text: str) -> None:
+        text = printable(text[:_MAX_NOTE_LENGTH])
+        if text not in self._notes and len(self._notes) < _MAX_NOTES:
+            self._notes.append(text)
+            _log.info("%s: %s", self.assignment.run, text)

@@ -1,0 +1,129 @@
+"""One trainer process: its ring, its manifest, and which of its frames have been seen."""
+
+import contextlib
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from trainvitals.protocol import frames
+from trainvitals.protocol.frames import Greeting, Identity, StepFrame
+from trainvitals.protocol.process import started_at
+from trainvitals.protocol.ring import RingReader, ring_path
+
+_MAX_PARKED_BYTES = 16 << 20
+# A sequence number this far behind the newest is taken to be lost.
+_REORDER_WINDOW = 4096
+_SILENCE_SECONDS = 3600
+_UNGREETED_SECONDS = 600
+
+
+class Peer:
+    def __init__(self, process: str, socket: Path | None, now: float) -> None:
+        self.process = process
+        self.ring: RingReader | None = None
+        if socket is not None:
+            with contextlib.suppress(OSError):
+                self.ring = RingReader(ring_path(socket, process))
+        self.route: bytes | None = None
+        self.greeting: Greeting | None = None
+        self.manifest = np.empty((0, 4), np.int64)
+        self.heard_at = now
+        self.farewell = False
+        self.ended = False
+        self.has_stepped = False
+        # Sequence numbers and steps of the frames that are not yet in the archive.
+        self.unarchived: deque[tuple[int, int]] = deque()
+        self._parked: deque[StepFrame] = deque()
+        self._parked_bytes = 0
+        self._newest = self._newest_at_last_count = self.ring.archived if self.ring else 0
+        self._gaps: set[int] = set()
+        self._lost = 0
+        self._pid_is_visible = False
+
+    @property
+    def needs_greeting(self) -> bool:
+        return self.greeting is None or bool(self._parked)
+
+    def is_new(self, sequence: int) -> bool:
+        """A frame may come through both the ring and the socket, in either order."""
+        if sequence <= self._newest:
+            is_gap = sequence in self._gaps
+            self._gaps.discard(sequence)
+            return is_gap
+        horizon = sequence - _REORDER_WINDOW
+        self._lost += max(horizon - self._newest - 1, 0)
+        self._gaps.update(range(max(self._newest + 1, horizon), sequence))
+        self._newest = sequence
+        if len(self._gaps) > 2 * _REORDER_WINDOW:
+            self._give_up(below=horizon)
+        return True
+
+    def take_lost(self) -> int:
+        """Frames given up on since the last call. A gap gets from one call to the next to fill."""
+        self._give_up(below=self._newest if self.ended else self._newest_at_last_count)
+        self._newest_at_last_count = self._newest
+        if self.ended:
+            self._lost += len(self._parked)
+            self._parked.clear()
+        lost, self._lost = self._lost, 0
+        return lost
+
+    def greet(self, greeting: Greeting) -> None:
+        self.greeting = greeting
+        self._pid_is_visible = self._pid_is_visible or _is_running(greeting.identity)
+
+    def park(self, frame: StepFrame) -> None:
+        self._parked.append(frame)
+        self._parked_bytes += _size(frame)
+        while self._parked_bytes > _MAX_PARKED_BYTES and len(self._parked) > 1:
+            self._parked_bytes -= _size(self._parked.popleft())
+            self._lost += 1
+
+    def next_explained(self) -> StepFrame | None:
+        """The oldest parked frame, if the manifest now covers it."""
+        if (
+            not self._parked
+            or self.greeting is None
+            or frames.entries_needed(self._parked[0]) > len(self.manifest)
+        ):
+            return None
+        self._parked_bytes -= _size(self._parked[0])
+        return self._parked.popleft()
+
+    def is_gone(self, now: float) -> bool:
+        if self.farewell:
+            return True
+        if self.ring is not None:
+            return not self.ring.writer_is_alive()
+        if self.greeting is not None and self._pid_is_visible:
+            return not _is_running(self.greeting.identity)
+        return now - self.heard_at > (_SILENCE_SECONDS if self.greeting else _UNGREETED_SECONDS)
+
+    def acknowledge(self, sequence: int) -> None:
+        if self.ring is not None:
+            with contextlib.suppress(OSError):
+                self.ring.archived = sequence
+
+    def close(self, remove_ring: bool) -> None:
+        if self.ring is not None:
+            self.ring.close()
+            if remove_ring:
+                with contextlib.suppress(OSError):
+                    self.ring.path.unlink()
+            self.ring = None
+
+    def _give_up(self, below: int) -> None:
+        expired = {sequence for sequence in self._gaps if sequence < below}
+        self._gaps -= expired
+        self._lost += len(expired)
+
+
+def _is_running(identity: Identity) -> bool:
+    """In another container the same pid is another process, with another start time."""
+    started = started_at(identity.pid)
+    return started is not None and abs(started - identity.started) < 2
+
+
+def _size(frame: StepFrame) -> int:
+    return 1024 + len(frame.records)

@@ -1,0 +1,53 @@
+"""What a daemon says about itself, for `doctor` and `run`."""
+
+import msgspec
+import zmq
+from msgspec import Struct
+
+from trainvitals.protocol import endpoint, frames
+from trainvitals_daemon.errors import UserError
+
+
+class RankStatus(Struct):
+    rank: int
+    # From its ring.
+    step: int | None
+    phase: str | None
+
+
+class AttemptStatus(Struct):
+    run: str
+    attempt: int
+    folder: str
+    ticket: str
+    world_size: int
+    live_ranks: list[RankStatus]
+    steps: int
+    frames_lost: int
+    notes: list[str]
+    finished: bool
+
+
+class Status(Struct):
+    archive: str
+    metrics: str
+    problem: str | None
+    rejected: dict[str, int]
+    attempts: list[AttemptStatus]
+
+
+def ask(address: str, timeout_seconds: float, finished_ticket: str = "") -> Status | None:
+    """None if no daemon answers."""
+    path = endpoint.socket_path(address)
+    if path is not None and not path.is_socket():
+        return None
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.connect(address)
+        socket.send(frames.encode(frames.Query(finished_ticket)))
+        if not socket.poll(int(timeout_seconds * 1000)):
+            return None
+        try:
+            return msgspec.msgpack.decode(socket.recv(), type=Status)
+        except msgspec.DecodeError as error:
+            raise UserError(f"what listens on {address} is not a daemon of this release") from error

@@ -1,0 +1,1 @@
+"""Lining ranks up by step, and merging their summaries exactly."""

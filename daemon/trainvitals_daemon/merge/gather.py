@@ -1,0 +1,75 @@
+"""Lays the records of a step's frames side by side, a row per rank and tensor."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainvitals.protocol import frames, summary
+from trainvitals.protocol.summary import Floats, Indices, Mask
+from trainvitals_daemon.merge.index import SHARD, SHARDS, TENSOR
+from trainvitals_daemon.merge.partial import RankFrame
+from trainvitals_daemon.merge.rescaling import Rescaling
+
+RESCALED = (
+    "gradients were changed between backward and the optimizer in a way that no one factor explains, "
+    "so their values before clipping are unknown"
+)
+
+
+class Rows(NamedTuple):
+    # TensorIndex.register's columns.
+    identity: Indices
+    records: Floats
+    # Tells a rank's frames apart where their tensors pool rather than repeat.
+    turn: Indices
+    doubtful: Mask
+
+
+def gather(by_rank: Mapping[int, Sequence[RankFrame]], all_present: bool, notes: set[str]) -> Rows:
+    rescaling = Rescaling([item for items in by_rank.values() for item in items])
+    parts = [
+        Rows(np.empty((0, 4), np.int64), np.empty((0, summary.WIDTH)), np.empty(0, int), np.empty(0, bool))
+    ]
+    sums: dict[tuple[int, int], dict[int, tuple[RankFrame, frames.Summand, float | None]]] = defaultdict(dict)
+    for items in by_rank.values():
+        for turn, item in enumerate(item for item in items if item.frame.entries or item.frame.summands):
+            corrections = []
+            for read in item.frame.late_reads:
+                judgeable = all_present or not read.reduced_by_hand
+                correction = rescaling.correction(item, read) if judgeable else None
+                if judgeable and correction is None:
+                    notes.add(RESCALED)
+                corrections.append((frames.entry_ids(read.entries), correction))
+            parts.append(_rows(item, turn, corrections))
+            for summand in item.frame.summands:
+                correction = next((factor for ids, factor in corrections if summand.entry in ids), 1.0)
+                piece = tuple(item.manifest[summand.entry, [TENSOR, SHARD]])
+                sums[piece].setdefault(summand.term, (item, summand, correction))
+    parts += (_sum_of(list(terms.values())) for terms in sums.values())
+    return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _rows(item: RankFrame, turn: int, corrections: list[tuple[Indices, float | None]]) -> Rows:
+    entries = frames.entry_ids(item.frame.entries)
+    records = frames.floats(item.frame.records).reshape(-1, summary.WIDTH)
+    doubtful = np.zeros(len(entries), bool)
+    for read_entries, correction in corrections:
+        affected = np.isin(entries, read_entries)
+        if correction is None:
+            doubtful |= affected
+        elif correction != 1:
+            records = np.where(affected[:, None], summary.scaled(records, correction), records)
+    identity = item.manifest.take(entries, axis=0)
+    return Rows(identity, records, (identity[:, SHARDS] == 0) * turn, doubtful)
+
+
+@np.errstate(all="ignore")
+def _sum_of(terms: list[tuple[RankFrame, frames.Summand, float | None]]) -> Rows:
+    item, first, correction = terms[0]
+    record = summary.UNKNOWN
+    if len(terms) == first.terms and len({len(summand.values) for _, summand, _ in terms}) == 1:
+        total = np.sum([frames.floats(summand.values) for _, summand, _ in terms], axis=0)
+        record = summary.of_values(total * (correction or 1))
+    return Rows(item.manifest[[first.entry]], record[None], np.zeros(1, int), np.array([correction is None]))

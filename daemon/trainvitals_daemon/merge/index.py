@@ -1,0 +1,107 @@
+"""Numbers an attempt's logical tensors, so that ranks' frames merge as arrays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainvitals.protocol.frames import MAX_ENTRIES, NO_CYCLE, NO_STAGE, Entry, FrameError, Place
+from trainvitals.protocol.summary import Indices, Mask
+from trainvitals_daemon.text import printable
+
+PER_RANK_SIGNAL = "grad_local"
+MAX_TENSORS = 8 * MAX_ENTRIES
+MAX_SIGNALS = 64
+
+# The columns of what `register` returns.
+TENSOR, SHARD, SHARDS, MAYBE_SPLIT = range(4)
+
+
+class TensorKey(NamedTuple):
+    signal: str
+    stage: int
+    name: str
+    cycle: int
+    rank: int | None
+    layer: str
+
+
+class TensorIndex:
+    """Only ever grows, so another thread may read what it has been handed."""
+
+    def __init__(self) -> None:
+        self.keys: list[TensorKey] = []
+        self.signals: list[str] = []
+        self.layers: list[tuple[int, str]] = []
+        # By tensor: positions in `signals` and `layers`, its cycle, and the tensor that pools its cycles.
+        self.signal_of = self.layer_of = self.cycle_of = self.pool_of = np.empty(0, np.int64)
+        self._ids: dict[TensorKey, int] = {}
+        self._layer_ids: dict[tuple[int, str], int] = {}
+        self._columns: list[tuple[int, int, int, int]] = []
+        self._stages: set[int] = set()
+        self._stage_count = 1
+        self._stages_by_name: dict[str, set[int]] = {}
+        self._renumbered = False
+
+    def register(self, entries: Sequence[Entry], place: Place) -> Indices:
+        """A row per entry. Raises FrameError past the limits."""
+        self._stages.update(place.stages)
+        self._stage_count = place.stage_count
+        signals = {*self.signals, *(entry.signal for entry in entries)}
+        if len(signals) > MAX_SIGNALS or len(self.keys) + 2 * len(entries) > MAX_TENSORS:
+            raise FrameError(
+                "oversized", f"a run has at most {MAX_SIGNALS} signals and {MAX_TENSORS} tensors"
+            )
+        rows = [(self._id_of(_key(item)), item.shard, item.shards, item.maybe_split) for item in entries]
+        if len(self._columns) > len(self.pool_of):
+            self.signal_of, self.layer_of, self.cycle_of, self.pool_of = np.array(self._columns).T.copy()
+        return np.array(rows, dtype=np.int64).reshape(-1, 4)
+
+    @property
+    def version(self) -> object:
+        """Changes whenever a name may have."""
+        return len(self.keys), len(self._stages)
+
+    def shown(self, stage: int, name: str) -> str:
+        """A name as users see it. Until every stage is known, none can be trusted to be unique."""
+        ambiguous = self._renumbered or len(self._stages) < self._stage_count
+        if stage == NO_STAGE or not name or not (ambiguous or len(self._stages_by_name.get(name, ())) > 1):
+            return name
+        return f"stage{stage}/{name}"
+
+    def name(self, tensor: int) -> str:
+        return self.shown(self.keys[tensor].stage, self.keys[tensor].name)
+
+    def is_signal(self, tensors: Indices, signal: str) -> Mask:
+        code = self.signals.index(signal) if signal in self.signals else -1
+        return self.signal_of[tensors] == code  # type: ignore[no-any-return]
+
+    def _id_of(self, key: TensorKey) -> int:
+        if key not in self._ids:
+            pool = None if key.cycle == NO_CYCLE else self._id_of(key._replace(cycle=NO_CYCLE))
+            tensor = self._ids[key] = len(self.keys)
+            self.keys.append(key)
+            if key.signal not in self.signals:
+                self.signals.append(key.signal)
+            layer = self._layer_ids.setdefault((key.stage, key.layer), len(self.layers))
+            if layer == len(self.layers):
+                self.layers.append((key.stage, key.layer))
+            self._columns.append(
+                (self.signals.index(key.signal), layer, key.cycle, tensor if pool is None else pool)
+            )
+            if key.stage != NO_STAGE:
+                self._note_stage(key)
+        return self._ids[key]
+
+    def _note_stage(self, key: TensorKey) -> None:
+        stages = self._stages_by_name.setdefault(key.name, set())
+        stages.add(key.stage)
+        is_block = key.signal.startswith("activation") and key.name == key.layer != "output"
+        self._renumbered |= is_block and len(stages) > 1
+
+
+def _key(entry: Entry) -> TensorKey:
+    rank = entry.shard if entry.signal == PER_RANK_SIGNAL else None
+    return TensorKey(
+        entry.signal, entry.stage, printable(entry.name), entry.cycle, rank, printable(entry.layer)
+    )

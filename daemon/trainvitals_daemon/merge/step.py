@@ -1,0 +1,97 @@
+"""Turns a partial step into the figures that detectors, metrics and the archive use."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from trainvitals.protocol import summary
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.merge.gather import gather
+from trainvitals_daemon.merge.index import TENSOR, TensorIndex
+from trainvitals_daemon.merge.partial import PartialStep, RankFrame
+from trainvitals_daemon.merge.scalars import RankStep, Row, merge_scalars
+from trainvitals_daemon.merge.tensors import Tensors, merge_tensors
+
+# From the best to the least.
+NORM_COLUMNS = {"merged": "grad_norm", "reported": "reported_grad_norm", "partial": "partial_grad_norm"}
+
+
+class Origin(NamedTuple):
+    """The first non-finite tensor that a rank computed."""
+
+    rank: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class MergedStep:
+    """`row` is the step's row of `steps`. A step replayed from a log has only that."""
+
+    row: Row
+    tensors: Tensors | None = None
+    ranks: list[RankStep] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
+
+    @property
+    def step(self) -> int:
+        return int(self.row["step"])
+
+    def norms(self) -> dict[str, float]:
+        """The gradient norms that are known, by source, the best first."""
+        known = ((source, self.row.get(column)) for source, column in NORM_COLUMNS.items())
+        return {source: norm for source, norm in known if norm is not None}
+
+    def is_nonfinite(self) -> bool:
+        values = (self.row.get("loss"), self.row.get("partial_loss"), next(iter(self.norms().values()), None))
+        return any(value is not None and not math.isfinite(value) for value in values)
+
+
+def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int]) -> MergedStep:
+    """Ranks outside `finished` may have more to send for this step, so they count as missing."""
+    heard = partial.by_rank()
+    by_rank = {rank: items for rank, items in heard.items() if rank in finished} or heard
+    world_size = next(iter(heard.values()))[0].identity.world_size
+    all_present = len(by_rank) == world_size
+    taken = [{signal for item in items for signal in item.frame.signals} for items in by_rank.values()]
+    whole_signals = set.intersection(*taken) if all_present else set()
+
+    notes: set[str] = set()
+    tensors = merge_tensors(index, gather(by_rank, all_present, notes), whole_signals, notes)
+    ranks = [RankStep.of(items) for items in by_rank.values()]
+    covers_model = "grad" in whole_signals or _covers_model([items[-1] for items in by_rank.values()])
+    row = dict.fromkeys(TABLES["steps"]) | merge_scalars(ranks, all_present) | _norm(tensors, covers_model)
+    row |= {
+        "step": partial.step,
+        "missing_ranks": [rank for rank in range(world_size) if rank not in by_rank],
+    }
+    return MergedStep(row, tensors, ranks, _origins(by_rank), notes)
+
+
+def _covers_model(items: list[RankFrame]) -> bool:
+    """Whether the ranks heard are sure to have named every parameter."""
+    stages = {stage for item in items if "grad" in item.frame.signals for stage in item.place.stages}
+    return all(item.place.uniform for item in items) and len(stages) >= items[0].place.stage_count
+
+
+def _norm(tensors: Tensors, covers_model: bool) -> Row:
+    if tensors.has_nonfinite_gradient:
+        return {"grad_norm": math.nan}
+    gradients = tensors.of_signal("grad")
+    squares = summary.sum_of_squares(gradients.records)
+    if np.isnan(squares).all():
+        return {}
+    column = "grad_norm" if covers_model and gradients.known.all() else "partial_grad_norm"
+    return {column: float(np.sqrt(np.nansum(squares)))}
+
+
+def _origins(by_rank: dict[int, list[RankFrame]]) -> list[Origin]:
+    origins = []
+    for rank, items in by_rank.items():
+        first = next((item for item in items if item.frame.first_nonfinite is not None), None)
+        if first is not None:
+            origins.append(Origin(rank, int(first.manifest[first.frame.first_nonfinite, TENSOR])))
+    return origins

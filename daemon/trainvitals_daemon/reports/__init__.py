@@ -1,0 +1,1 @@
+"""What is made from an archive: exports and figures."""

@@ -1,0 +1,79 @@
+"""The training curves: loss, learning rate, gradient norm and throughput."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainvitals.protocol.summary import Floats
+from trainvitals_daemon.merge.scalars import Row
+from trainvitals_daemon.reports.drawing import draw_line, finish_axes, use_log_scale
+
+
+def training_curves(title: str, rows: Sequence[Row], incidents: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    figure.suptitle(title, fontweight="bold")
+    loss, rate, norm, speed = figure.subplots(2, 2, sharex=True).flat
+    throughput = ("tokens_per_second", "Tokens per second")
+    if all(row["tokens_per_second"] is None for row in rows):
+        throughput = ("step_seconds", "Seconds per step")
+
+    _series(loss, rows, {"loss": "training", "partial_loss": "training, some ranks only"})
+    validation = _column(rows, "val_loss")
+    if np.isfinite(validation).any():
+        loss.plot(_column(rows, "step"), validation, "o", color="C2", markersize=4, label="validation")
+    _series(rate, rows, {"lr": None})
+    norms = {"grad_norm": "before clipping", "partial_grad_norm": "some shards only"}
+    if any(row["grad_norm"] is None for row in rows):
+        norms["reported_grad_norm"] = "as the clipper reported"
+    _series(norm, rows, norms, logarithmic=True)
+    threshold = _column(rows, "clip_threshold")
+    if np.isfinite(threshold).any():
+        draw_line(
+            norm, _column(rows, "step"), threshold, color="grey", linestyle="--", label="clip threshold"
+        )
+    _series(speed, rows, {throughput[0]: None})
+    speed.set_ylim(bottom=0)
+
+    for axes, name in (
+        (loss, "Loss"),
+        (rate, "Learning rate"),
+        (norm, "Gradient norm"),
+        (speed, throughput[1]),
+    ):
+        if not axes.lines:
+            axes.text(0.5, 0.5, "no finite values", transform=axes.transAxes, ha="center", color="grey")
+        finish_axes(axes, name, incidents, labelled=axes is norm)
+        axes.grid()
+        axes.tick_params(labelbottom=True)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend()
+    return figure
+
+
+def _series(
+    axes: Axes, rows: Sequence[Row], labels: Mapping[str, str | None], logarithmic: bool = False
+) -> None:
+    steps = _column(rows, "step")
+    # A line must not run back from one attempt's end to the next one's start.
+    restarts = np.flatnonzero(np.diff(steps) <= 0) + 1
+    columns = {name: _column(rows, name) for name in labels}
+    for name, values in columns.items():
+        if np.isfinite(values).any():
+            draw_line(
+                axes,
+                np.insert(steps, restarts, np.nan),
+                np.insert(values, restarts, np.nan),
+                label=labels[name],
+            )
+    values = np.concatenate(list(columns.values()))
+    finite = values[np.isfinite(values)]
+    # One spike would otherwise flatten the rest of a loss curve.
+    if len(finite) and (logarithmic or finite.max() > 20 * np.median(finite) > 0):
+        use_log_scale(axes, values)
+
+
+def _column(rows: Sequence[Row], name: str) -> Floats:
+    values = (row.get(name) for row in rows)
+    return np.array([value if isinstance(value, int | float) else np.nan for value in values], dtype=float)

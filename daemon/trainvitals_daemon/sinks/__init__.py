@@ -1,0 +1,1 @@
+"""Where merged steps go besides the archive."""

@@ -1,0 +1,138 @@
+"""The daemon's metrics. The ingest loop updates them; a scrape, on another thread, changes nothing."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import get_args
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from trainvitals.protocol import summary
+from trainvitals.protocol.catalogue import METRICS, PEAK_WINDOW_SECONDS
+from trainvitals.protocol.frames import Refusal
+from trainvitals_daemon.detectors.finding import SEVERITIES, Severity
+from trainvitals_daemon.detectors.incidents import DETECTORS
+from trainvitals_daemon.merge.step import NORM_COLUMNS, MergedStep
+from trainvitals_daemon.merge.tensors import Tensors
+
+MAX_LAYERS = 256
+# A finished run's series stay long enough for its last peak to be scraped.
+LINGER_SECONDS = PEAK_WINDOW_SECONDS
+
+_Sample = tuple[str, tuple[str, ...], float]
+_INCIDENT_LABELS = [(detector.kind, severity) for detector in DETECTORS for severity in SEVERITIES]
+_GAUGE_COLUMNS = {
+    **{name: name for name in ("step", "loss", "partial_loss", "tokens_per_second", *NORM_COLUMNS.values())},
+    "last_step_timestamp_seconds": "time",
+    "learning_rate": "lr",
+    "step_duration_seconds": "step_seconds",
+}
+_RUN_COUNTERS = ("steps", "skipped_steps", "nonfinite_steps", "probe_errors", "frames_lost")
+
+
+class RunMetrics:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.incidents: Counter[tuple[str, str]] = Counter()
+        self.open_incidents: dict[int, list[tuple[str, Severity]]] = {}
+        self.live_attempts = 0
+        self.idle_since = 0.0
+        self._latest: tuple[int, MergedStep] | None = None
+        # By source: falling values with their times, so that the first one in the window is its maximum.
+        self._peaks: dict[str, deque[tuple[float, float]]] = {source: deque() for source in NORM_COLUMNS}
+
+    def observe(self, attempt: int, merged: MergedStep, is_revision: bool, now: float) -> None:
+        if self._latest is None or (attempt, merged.step) >= (self._latest[0], self._latest[1].step):
+            self._latest = attempt, merged
+        if not is_revision:
+            self.counts["steps"] += 1
+            self.counts["skipped_steps"] += bool(merged.row["skipped"])
+            self.counts["nonfinite_steps"] += merged.is_nonfinite() and not merged.row["skipped"]
+        for source, norm in list(merged.norms().items())[:1]:
+            if math.isfinite(norm):
+                peaks = self._peaks[source]
+                while peaks and peaks[-1][1] <= norm:
+                    peaks.pop()
+                peaks.append((now, norm))
+                while peaks[0][0] < now - PEAK_WINDOW_SECONDS:
+                    peaks.popleft()
+
+    def samples(self, now: float) -> Iterator[_Sample]:
+        yield from ((name, (), self.counts[name]) for name in _RUN_COUNTERS)
+        still_open = Counter(labels for each in self.open_incidents.copy().values() for labels in each)
+        for labels in _INCIDENT_LABELS:
+            yield "incidents", labels, self.incidents[labels]
+            yield "incidents_open", labels, still_open[labels]
+        for source, peaks in self._peaks.items():
+            recent = [norm for moment, norm in peaks.copy() if moment >= now - PEAK_WINDOW_SECONDS]
+            if recent:
+                yield "grad_norm_peak", (source,), recent[0]
+        if self._latest is not None:
+            attempt, merged = self._latest
+            yield "attempt", (), attempt
+            yield "missing_ranks", (), len(merged.row["missing_ranks"])
+            for name, column in _GAUGE_COLUMNS.items():
+                if merged.row[column] is not None:
+                    yield name, (), merged.row[column]
+            if merged.tensors is not None:
+                yield from _worst("layer_grad_norm", _layer_norms(merged.tensors.of_signal("grad")))
+                yield from _worst("layer_activation_rms", _block_rms(merged.tensors.of_signal("activation")))
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.runs: dict[str, RunMetrics] = {}
+        self.counts: Counter[str] = Counter()
+        self.rejected: dict[str, int] = dict.fromkeys((*get_args(Refusal), "over_limit", "internal_error"), 0)
+
+    def drop_finished(self, now: float) -> None:
+        for name, run in list(self.runs.items()):
+            if not run.live_attempts and now - run.idle_since > LINGER_SECONDS:
+                del self.runs[name]
+
+    def collect(self) -> Iterator[Metric]:
+        kinds = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily}
+        families = {
+            name: kinds[metric.kind](f"trainvitals_{name}", metric.help, labels=metric.labels)
+            for name, metric in METRICS.items()
+        }
+        for name, labels, value in self._samples():
+            families[name].add_metric(labels, value)
+        return (family for family in families.values() if family.samples)
+
+    def _samples(self) -> Iterator[_Sample]:
+        yield from ((name, (), self.counts[name]) for name in ("frames_received", "archive_errors"))
+        yield from (("frames_rejected", (reason,), count) for reason, count in self.rejected.items())
+        now = time.monotonic()
+        for run, metrics in self.runs.copy().items():
+            yield from ((name, (run, *labels), value) for name, labels, value in metrics.samples(now))
+
+
+def _layer_norms(gradients: Tensors) -> dict[str, float]:
+    index = gradients.index
+    layers = index.layer_of[gradients.ids]
+    squares = summary.sum_of_squares(gradients.records)
+    totals = np.bincount(layers, np.where(gradients.records[:, summary.NONFINITE] > 0, np.nan, squares))
+    whole = np.setdiff1d(layers, layers[~gradients.known])
+    return {index.shown(*index.layers[layer]): float(np.sqrt(totals[layer])) for layer in whole}
+
+
+def _block_rms(outputs: Tensors) -> dict[str, float]:
+    outputs = outputs.where(outputs.known)
+    rms = np.where(
+        outputs.records[:, summary.NONFINITE] > 0, np.nan, summary.statistics(outputs.records)["rms"]
+    )
+    keys = map(outputs.index.keys.__getitem__, outputs.ids)
+    return {
+        outputs.index.shown(key.stage, key.name): value
+        for key, value in zip(keys, rms.tolist(), strict=True)
+        if key.name == key.layer and key.cycle < 0
+    }
+
+
+def _worst(metric: str, values: dict[str, float]) -> Iterator[_Sample]:
+    ranked = sorted(values, key=lambda layer: -math.inf if math.isnan(values[layer]) else -values[layer])
+    return ((metric, (layer,), values[layer]) for layer in ranked[:MAX_LAYERS])
