@@ -53,6 +53,7 @@ servers: .venv/servers/unpacked
 	$(PIP) --group $*
 	touch $@
 
-.venv/frameworks.installed: .venv/dev.installed
-	$(PIP) --group frameworks
+.venv/frameworks.installed: .venv/dev.installed $(wildcard tests/frameworks/*.txt)
+	$(PIP) --requirement tests/frameworks/requirements.txt
+	$(PIP) --no-deps --requirement tests/frameworks/without-dependencies.txt
 	touch $@
