@@ -12,6 +12,8 @@ from trainvitals.protocol.summary import Floats, Indices
 # Per chunk: finite elements, zeros, min, max, a scale, and then in units of that scale: a centre near
 # the mean, the sum of deviations from it and of their squares, of magnitudes, and of token norms.
 COLUMNS = 10
+# Counts travel as float32, which is exact up to here.
+MAX_ELEMENTS = 1 << 24
 
 
 class Chunks:
@@ -21,7 +23,7 @@ class Chunks:
 
     def add(self, result: Tensor, rows: Sequence[int] | Indices, sizes: int | Indices, width: int) -> None:
         """Each chunk belongs to the tensor in `rows` and has `sizes` elements, in tokens of `width`."""
-        self.results.append(result.view(-1))
+        self.results.append(result if result.dim() == 1 else result.view(-1))
         self._layouts.append((rows, sizes, width))
 
     @np.errstate(all="ignore")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainvitals import notices, private
 from trainvitals.boundary import guarded
-from trainvitals.kernels import portable
+from trainvitals.kernels import fused_cuda, portable
 from trainvitals.kernels.chunks import Chunks
 from trainvitals.kernels.reading import Array, Reading
 from trainvitals.protocol import summary
@@ -25,9 +25,12 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 class Summariser:
     def __init__(self, fused: bool) -> None:
         self._fused = fused
+        self._cuda = fused_cuda.FusedCuda()
 
     def __call__(self, tensors: Sequence[Tensor | None], by_token: bool = False) -> Reading:
         """A record per tensor: unknown for None and for whatever cannot be read."""
+        if len(tensors) == 1 and (only := tensors[0]) is not None and self._suits_cuda(only, by_token):
+            return self._one_on_cuda(only, by_token)
         jobs: list[int] = []
         others = []
         for row, tensor in enumerate(tensors):
@@ -42,9 +45,23 @@ class Summariser:
             records = np.empty((len(tensors), summary.WIDTH))
         return self._complete(records, others, by_token) if others else Reading(records)
 
+    def _suits_cuda(self, tensor: Tensor, by_token: bool) -> bool:
+        return tensor.is_cuda and self._fused and _is_cuda_job(tensor, by_token)
+
+    def _one_on_cuda(self, tensor: Tensor, by_token: bool) -> Reading:
+        """The short way for an activation, since the device may be waiting for its next kernel."""
+        chunks = Chunks()
+        if left := self._cuda.reduce([(0, tensor)], by_token, chunks):
+            portable.reduce(left, by_token, chunks)
+        return Reading.later(chunks.results, lambda arrays: chunks.merge(arrays)[1])
+
     def _complete(self, records: Floats, others: list[tuple[int, Tensor | None]], by_token: bool) -> Reading:
-        dense, unsigned = [], []
+        dense, on_cuda, unsigned = [], [], []
         for row, tensor in others:
+            if tensor is not None and self._suits_cuda(tensor, by_token):
+                records[row] = summary.EMPTY
+                on_cuda.append((row, tensor))
+                continue
             values, implied_zeros = _dense_values(tensor)
             records[row] = summary.UNKNOWN if values is None else summary.EMPTY
             if implied_zeros:
@@ -54,10 +71,10 @@ class Summariser:
                 dense.append((row, values))
                 if values.is_complex():
                     unsigned.append(row)
-        if not dense:
+        if not (dense or on_cuda):
             return Reading(records)
         chunks = Chunks()
-        portable.reduce(dense, by_token, chunks)
+        portable.reduce(dense + self._cuda.reduce(on_cuda, by_token, chunks), by_token, chunks)
 
         def finish(arrays: list[Array]) -> Floats:
             rows, merged = chunks.merge(arrays)
@@ -91,6 +108,15 @@ def _host_job(tensor: Tensor, by_token: bool) -> tuple[int, int, int, int] | Non
     if tensor.is_neg() or not _has_memory(tensor):
         return None
     return tensor.data_ptr(), tensor.numel(), kind, tensor.shape[-1] if by_token else 0
+
+
+def _is_cuda_job(tensor: Tensor, by_token: bool) -> bool:
+    """Whether the elements are one gapless span of memory, in which any tokens lie whole."""
+    if tensor.dtype not in fused_cuda.DTYPES or type(tensor) not in _PLAIN_TYPES or not _is_dense(tensor):
+        return False
+    if not tensor.is_contiguous() and ((by_token and tensor.stride(-1) != 1) or not _is_gapless(tensor)):
+        return False
+    return tensor.numel() > 0 and not tensor.is_neg() and _has_memory(tensor)
 
 
 def _is_dense(tensor: Tensor) -> bool:
