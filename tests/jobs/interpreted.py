@@ -82,6 +82,15 @@ def reads_typical_values_once():
         assert scan.call_count > len(cases.TYPICAL) + 2
 
 
+def carries_sums_across_many_tiles():
+    """As every program does on a tensor of real size."""
+    torch.manual_seed(0)
+    with mock.patch.object(fused_cuda_launch, "_PROGRAMS_PER_TENSOR", 2):
+        cases.check(SUMMARISE, [cases.make("narrow", (100_003,), "float32", "cpu", 1)])
+        cases.check(SUMMARISE, [cases.make("second_moment", (101, 771), "bfloat16", "cpu", 1)], True)
+    assert not notices.notes
+
+
 def reaches_past_32_bits():
     """Runs only the last program of a tensor too large to allocate, whose tail alone exists."""
     tail = cases.make("normal", (100,), "bfloat16", "cpu")

@@ -47,6 +47,7 @@ def test_kernel_agrees_with_float64(interpreted, check, dtype, seed):
         "launches_once_per_dtype_and_per_activation",
         "uploads_a_table_only_when_it_changes",
         "reads_typical_values_once",
+        "carries_sums_across_many_tiles",
         "reaches_past_32_bits",
         "plans_few_rows_for_huge_tensors",
         "waits_for_the_trial_on_the_portable_path",
