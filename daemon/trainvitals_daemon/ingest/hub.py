@@ -53,8 +53,8 @@ class Hub:
             self._accept(peer, message)
         is_new, peer.route = peer.route != route, route
         lost_pointer = isinstance(message, frames.Pointer) and peer.ring is None
-        if is_new or lost_pointer or peer.needs_greeting:
-            return frames.Directions(peer.ring is not None, peer.needs_greeting)
+        if is_new or lost_pointer or peer.needs_greeting or peer.farewell:
+            return frames.Directions(peer.ring is not None, peer.needs_greeting, peer.farewell)
         return None
 
     def sweep(self, finished_ticket: str = "") -> None:

@@ -113,7 +113,8 @@ class Registry:
         if unclaimed:
             likely = [reference() for reference in self._roots] + [called]
             for root in find_roots(unclaimed, [item for item in likely if item is not None]):
-                surveys.append((survey(self._outermost(root), Declared()), Declared()))
+                declared = Declared()
+                surveys.append((survey(self._outermost(root), declared), declared))
         return surveys
 
     def _outermost(self, model: Module) -> Module:

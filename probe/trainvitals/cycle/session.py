@@ -57,6 +57,8 @@ class Session:
         self.periodic = False
         # Set while a line search evaluates its closure again.
         self.muted = False
+        # Set while a framework steps an optimizer only to allocate its state.
+        self.rehearsing = False
         self._in_backward = False
         self._gradients = Gradients(self.meter) if "grad" in self.signals else None
         self._local_gradients = LocalGradients(self.meter) if "grad_local" in self.signals else None
@@ -167,6 +169,8 @@ class Session:
     @guarded(PART)
     def before_step(self, optimizer: Optimizer, has_closure: bool = False) -> bool:
         """True for an outermost step."""
+        if self.rehearsing:
+            return False
         trainee = self.trainee_of(optimizer)
         if self._stepping is not None:
             self._stepping.depth += 1

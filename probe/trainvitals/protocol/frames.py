@@ -191,6 +191,7 @@ class Directions(Struct, tag=True):
 
     reads_ring: bool
     needs_greeting: bool
+    heard_farewell: bool = False
 
 
 Frame: TypeAlias = Greeting | StepFrame | Farewell

@@ -58,9 +58,10 @@ def _is_stacked(parent: Node, child: Node, repeats: int) -> bool:
 
 def _holds_stack(node: Node, layers: set[Node]) -> bool:
     """True for a stage of several blocks, false for a block that keeps its experts in a list."""
-    if isinstance(node.module, nn.Sequential):
-        kinds = Counter(type(child.module) for child in node.children if _is_composite(child))
-        if max(kinds.values(), default=0) > 1:
+    for inner in (node, *node.children):
+        kinds = Counter(type(child.module) for child in inner.children if _matrix_count(child) > 1)
+        is_experts = "expert" in inner.name.rpartition(".")[2]
+        if isinstance(inner.module, _CONTAINERS) and max(kinds.values(), default=0) > 1 and not is_experts:
             return True
     return not layers.isdisjoint(node.walk())
 

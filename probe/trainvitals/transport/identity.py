@@ -24,9 +24,9 @@ _LAUNCH_VARIABLES = (
 )
 
 
-def identify(settings: Settings, process: str, step_source: StepSource, rollbacks: int) -> Identity:
+def identify(settings: Settings, step_source: StepSource, rollbacks: int) -> Identity:
     rank, world_size = rank_and_world_size()
-    meeting = private.rendezvous_address() if world_size > 1 else process
+    meeting = private.rendezvous_address() if world_size > 1 else (socket.gethostname(), os.getpid())
     local = os.environ.get("LOCAL_WORLD_SIZE", "")
     # Containers that share a daemon can each use the same port.
     only_host = socket.gethostname() if local == str(world_size) else ""

@@ -1,6 +1,7 @@
 """A rank's connection: every frame goes into the ring, and ZeroMQ carries it or a pointer to it."""
 
 import contextlib
+import time
 from pathlib import Path
 from typing import cast
 
@@ -13,14 +14,15 @@ from trainvitals.protocol.ring import RingReader, RingWriter, ring_path, rings_b
 _QUEUE_BYTES = 16 << 20
 _READABLE = int(zmq.POLLIN)
 _ORPHANS_KEPT = 8
-_LINGER_MILLISECONDS = 1000
+_EXIT_WAIT_SECONDS = 1.0
+_LINGER_MILLISECONDS = 100
 
 
 class Link:
     def __init__(self, address: str, process: str, ring_bytes: int, frame_bytes: int) -> None:
         """`frame_bytes` is a typical frame's size, which bounds the queue's memory."""
         self._pointer = frames.encode(frames.Pointer(process))
-        self._answered = self._daemon_reads_ring = False
+        self._answered = self._daemon_reads_ring = self._dismissed = False
         self._greeted_at: int | None = None
         self.ring = None
         if (socket := endpoint.socket_path(address)) is not None:
@@ -34,13 +36,7 @@ class Link:
 
     def needs_greeting(self) -> bool:
         """True at first, when the daemon asks, and before the last greeting leaves the ring."""
-        while cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
-            with contextlib.suppress(frames.FrameError):
-                directions = frames.decode(self._socket.recv(zmq.DONTWAIT))
-                if isinstance(directions, frames.Directions):
-                    self._answered, self._daemon_reads_ring = True, directions.reads_ring
-                    if directions.needs_greeting:
-                        self._greeted_at = None
+        self._listen()
         if self._greeted_at is None:
             return True
         return self.ring is not None and self.ring.end - self._greeted_at > self.ring.capacity // 3
@@ -58,8 +54,14 @@ class Link:
             self._socket.send(self._pointer if in_ring and self._daemon_reads_ring else data, zmq.DONTWAIT)
 
     def close(self) -> None:
-        only_in_queue = self.ring is None or (self._answered and not self._daemon_reads_ring)
-        self._socket.close(linger=_LINGER_MILLISECONDS if only_in_queue else _LINGER_MILLISECONDS // 10)
+        """Follows the farewell. Waits briefly if the socket holds the only copy of the last frames."""
+        if self.ring is None or (self._answered and not self._daemon_reads_ring):
+            # Lingering is not enough: a busy daemon discards what it has not read once the sender hangs up.
+            deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+            while not self._dismissed and time.monotonic() < deadline:
+                self._socket.poll(20)
+                self._listen()
+        self._socket.close(linger=_LINGER_MILLISECONDS)
         self._context.term()
         self.abandon()
 
@@ -68,6 +70,16 @@ class Link:
         if self.ring is not None:
             self.ring.close()
             self.ring = None
+
+    def _listen(self) -> None:
+        while cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+            with contextlib.suppress(frames.FrameError):
+                directions = frames.decode(self._socket.recv(zmq.DONTWAIT))
+                if isinstance(directions, frames.Directions):
+                    self._answered, self._daemon_reads_ring = True, directions.reads_ring
+                    self._dismissed = directions.heard_farewell
+                    if directions.needs_greeting:
+                        self._greeted_at = None
 
 
 def _open_ring(socket: Path, process: str, ring_bytes: int) -> RingWriter | None:

@@ -35,7 +35,7 @@ class Outbox:
 
     def post(self, draft: Draft, place: frames.Place, step_source: frames.StepSource) -> None:
         if self._identity is None:
-            self._identity = identify(self._settings, self._process, step_source, self.rollbacks)
+            self._identity = identify(self._settings, step_source, self.rollbacks)
         elif step_source != self._identity.step_source:
             self._identity = msgspec.structs.replace(self._identity, step_source=step_source)
         self._place = place
