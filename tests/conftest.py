@@ -1,16 +1,20 @@
+import contextlib
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.lab import Lab  # noqa: E402
 from tests.support.processes import DaemonProcess  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
-settings.load_profile("seeded")
+# `make test-gpu` runs without hypothesis.
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture

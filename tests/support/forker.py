@@ -19,6 +19,8 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 
+from tests.jobs.model import seed_everything
+
 TIMEOUT_SECONDS = 380
 
 
@@ -32,6 +34,7 @@ def run_rank(job, rank):
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job["ranks"], "LOCAL_WORLD_SIZE": job["ranks"]}
     os.environ.update({key: str(value) for key, value in ranks.items()} if job["ranks"] > 1 else {})
     os.environ.update(job["environment"])
+    seed_everything()
     if job["ranks"] > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=job["ranks"])
     result = getattr(importlib.import_module(job["module"]), job["function"])(**job["arguments"])
