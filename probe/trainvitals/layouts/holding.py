@@ -25,6 +25,13 @@ class Holding:
     gradient: Callable[[], Tensor | None] | None = None
     # Whether backward itself reduces its gradient over ranks.
     reduced: bool = False
+    # This rank reports nothing of it: another rank speaks for it, or its elements cannot be located.
+    silent: bool = False
+
+    def split(self, index: int, count: int) -> None:
+        """Says that what it held so far is only one of `count` pieces."""
+        self.shard += self.shards * index
+        self.shards *= count
 
     def entry(self, signal: str) -> Entry:
         return Entry(

@@ -35,6 +35,10 @@ class Declared:
     refine: Callable[[Holding], Holding | None] | None = None
 
 
+# A framework whose models show their own layout adds a function that declares it.
+conventions: list[Callable[[Node, Declared], object]] = []
+
+
 class Unreduced(NamedTuple):
     """Where backward accumulates this rank's own gradient of a parameter."""
 
@@ -54,7 +58,10 @@ class Survey:
 
 
 def survey(root: Module, declared: Declared) -> Survey:
-    found = Survey(plain_tree(root), tensor_parallel=set(declared.tensor_parallel))
+    tree = plain_tree(root)
+    for recognise in conventions:
+        recognise(tree, declared)
+    found = Survey(tree, tensor_parallel=set(declared.tensor_parallel))
     nodes = {id(layer): node for node in found.tree.walk() for layer in node.layers}
     layers = [layer for node in found.tree.walk() for layer in node.layers]
     found.data_parallel = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
@@ -117,8 +124,7 @@ def _apply(found: Survey, declared: Declared) -> None:
         holding.reduced |= in_ddp or (alone and not declared.tensor_parallel) or world_size == 1
         for glob, ranks in declared.shards.items():
             if fnmatchcase(holding.name, glob):
-                holding.shard += holding.shards * ranks.index(rank)
-                holding.shards *= len(ranks)
+                holding.split(ranks.index(rank), len(ranks))
                 holding.elements *= len(ranks)
                 break
     if declared.refine is not None:

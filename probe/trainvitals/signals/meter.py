@@ -44,7 +44,7 @@ class Meter:
         entries, terms = [], []
         local_tensors: list[Tensor | None] = []
         for holding, tensor in tensors:
-            if tensor is None:
+            if tensor is None or holding.silent:
                 continue
             entry = known.get(holding)
             if entry is None:

@@ -12,6 +12,8 @@ from trainvitals import private
 # checkpointing and Lightning Fabric keep the module that they wrap.
 _ALWAYS_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 _WRAPPED_AT_ROOT = "module"
+# PEFT's two wrappers use names that are common in plain models, so they are known by a base class.
+_WRAPPED_BY_CLASS = {"PeftModel": "base_model", "BaseTuner": "model", "DistributedDataParallel": "module"}
 
 
 @dataclass(eq=False)
@@ -65,9 +67,8 @@ def _wrapped(module: Module, is_root: bool) -> Module | None:
         if name in children:
             return children[name]
     # Deeper down, or beside other parameters, `module` may well be the author's own name.
-    inner = children.pop(_WRAPPED_AT_ROOT, None)
+    known = filter(None, (_WRAPPED_BY_CLASS.get(base.__name__) for base in type(module).__mro__))
+    inner = children.pop(next(known, _WRAPPED_AT_ROOT if is_root else ""), None)
     if inner is None or private.own_parameters(module):
-        return None
-    if not (is_root or type(module).__name__ == "DistributedDataParallel"):
         return None
     return None if any(next(other.parameters(), None) is not None for other in children.values()) else inner
