@@ -1,8 +1,8 @@
 """What each training framework does its own way, a file each. None is imported by the probe."""
 
-from trainvitals.frameworks import pipelining, transformers
+from trainvitals.frameworks import deepspeed, lightning, megatron, pipelining, torchtitan, transformers
 
 
 def install() -> None:
-    for framework in (pipelining, transformers):
+    for framework in (deepspeed, lightning, megatron, pipelining, torchtitan, transformers):
         framework.install()
