@@ -1,14 +1,16 @@
 """What the public calls do while the probe is on."""
 
+import importlib
 import operator
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from trainvitals import notices
+from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.hooks import state
 from trainvitals.layouts.world import ranks_of
@@ -16,6 +18,13 @@ from trainvitals.protocol.frames import MAX_STEP
 
 
 class Calls:
+    """The compiler may trace these, and then must not see the session, whose state it would guard on."""
+
+    def __init__(self, compiled_taps: bool) -> None:
+        self._taps_when_compiled = compiled_taps and private.HAS_ORDERED_OPERATORS
+        if self._taps_when_compiled:
+            importlib.import_module("trainvitals.compiled.operators")
+
     @guarded("attach")
     def attach(
         self,
@@ -41,10 +50,14 @@ class Calls:
                 declared.stage, declared.stage_count = stage, count
 
     def log(self, values: Mapping[str, object]) -> None:
-        state.session.log(values)
+        if not private.is_compiling():
+            state.session.log(values)
 
     def tap(self, name: str, tensor: Tensor) -> None:
-        state.session.activations.tap(name, tensor)
+        if not private.is_compiling():
+            state.session.activations.tap(name, tensor)
+        elif self._taps_when_compiled and type(tensor) is Tensor and not torch.compiler.is_exporting():
+            torch.ops.trainvitals.value(tensor.detach(), f"#{name}")
 
     @guarded("set_step")
     def set_step(self, number: int) -> None:

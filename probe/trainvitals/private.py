@@ -20,6 +20,8 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # clip_grad_norm_ looks this up on each call, so a patch also reaches scripts that imported it earlier.
 CLIP_WITH_NORM = "_clip_grads_with_norm_"
 
+HAS_ORDERED_OPERATORS = hasattr(torch.library.Library, "_register_effectful_op")
+
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
 
@@ -44,6 +46,11 @@ def never_compile(function: Callable[..., Any], *, or_callees: bool) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
+
+
+def keep_in_order(library: torch.library.Library, operator: str) -> None:
+    """Gives an operator an effect, so that the compiler neither drops nor reorders it."""
+    library._register_effectful_op(operator, torch._library.effects.EffectType.ORDERED)
 
 
 def children(module: Module) -> Iterator[tuple[str, Module]]:

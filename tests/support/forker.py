@@ -4,7 +4,7 @@ Started with or without TRAINVITALS, so the ranks meet the probe just as a scrip
 """
 
 import atexit
-import importlib
+import importlib.util
 import json
 import os
 import pickle
@@ -60,7 +60,7 @@ def fork_rank(job, rank):
 
 def main():
     torch.set_num_threads(1)
-    if "trainvitals" in sys.modules:
+    if "trainvitals" in sys.modules and importlib.util.find_spec("numba"):
         importlib.import_module("trainvitals.kernels.fused_cpu")
     for line in sys.stdin:
         job = json.loads(line)

@@ -26,7 +26,8 @@ class Registry:
         # Both by id(), which also serves classes that cannot be hashed.
         self.trainees: dict[int, Trainee] = {}
         self.sites: dict[int, Site] = {}
-        self.modules: dict[int, weakref.ref[Module]] = {}
+        self.named: dict[tuple[int, str], Site] = {}
+        self._modules: dict[int, weakref.ref[Module]] = {}
         self.stale = False
         self.place = Place()
         self.tensor_parallel = False
@@ -88,7 +89,8 @@ class Registry:
         wanted = {id(tensor) for _, optimizer in live for tensor in parameters_of(optimizer)}
         surveys = self._survey_models(wanted, called) if wanted else []
         self.sites.clear()
-        self.modules.clear()
+        self.named.clear()
+        self._modules.clear()
         self._roots = [weakref.ref(found.tree.layers[0]) for found, _ in surveys]
         for (found, declared), prefix in zip(surveys, _prefixes(surveys), strict=True):
             self._switches.update(found.switches)
@@ -123,8 +125,8 @@ class Registry:
 
     def _watch(self, module: Module, site: Site) -> None:
         key = id(module)
-        self.sites[key] = site
-        self.modules[key] = weakref.ref(module, lambda _: self.sites.pop(key, None))
+        self.sites[key] = self.named[site.stage, site.name] = site
+        self._modules[key] = weakref.ref(module, lambda _: self.sites.pop(key, None))
 
     def _share_out(
         self, live: list[tuple[Trainee, Optimizer]], holdings: list[Holding], frozen: list[Holding]

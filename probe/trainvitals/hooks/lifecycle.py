@@ -7,6 +7,7 @@ import os
 import trainvitals
 from trainvitals import frameworks, notices, private
 from trainvitals.calls import Calls
+from trainvitals.compiled import tracing
 from trainvitals.cycle.session import Session
 from trainvitals.hooks import backward, clipping, modules, optimizers, patches, scaler, state
 from trainvitals.protocol.settings import Settings
@@ -17,9 +18,9 @@ _inherited: list[Session] = []
 
 def install(settings: Settings) -> None:
     state.session = Session(settings)
-    trainvitals._calls = Calls()
+    trainvitals._calls = Calls(settings.compiled_taps)
     try:
-        for part in (modules, backward, optimizers, clipping, scaler, frameworks):
+        for part in (modules, backward, optimizers, clipping, scaler, tracing, frameworks):
             part.install()
         for call in (trainvitals.log, trainvitals.tap, trainvitals.set_step):
             private.never_compile(call, or_callees=True)

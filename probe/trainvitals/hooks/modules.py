@@ -16,6 +16,7 @@ from trainvitals.boundary import guarded
 from trainvitals.hooks import patches, state
 from trainvitals.private import is_compiling
 from trainvitals.signals.activations import IGNORED
+from trainvitals.structure.sites import Role
 
 
 def install() -> None:
@@ -36,9 +37,13 @@ def install() -> None:
         visit = outer = activations.thread.visit
         if visit is None:
             visit = activations.thread.visit = activations.enter(site, self, args, kwargs) or IGNORED
+        block = visit.block
+        if site.role is Role.BLOCK:
+            visit.block = site
         try:
             output = original(self, *args, **kwargs)
         finally:
+            visit.block = block
             if outer is None:
                 activations.thread.visit = None
         activations.leave(site, visit, output, outer is None)

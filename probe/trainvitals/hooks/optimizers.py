@@ -16,6 +16,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def install() -> None:
     patches.surround(Optimizer, "__init__", PART, after=_created)
+    # In a compiled step the hooks would be traced away. The optimizer's own work is still compiled.
+    private.never_compile(Optimizer.profile_hook_step(install), or_callees=False)
     patches.undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     patches.undo.callback(register_optimizer_step_post_hook(_after_step).remove)
 

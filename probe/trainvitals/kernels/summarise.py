@@ -130,8 +130,7 @@ def _is_gapless(tensor: Tensor) -> bool:
 
 def _has_memory(tensor: Tensor) -> bool:
     """FSDP and offloading free a storage and leave its tensors in place."""
-    storage = tensor.untyped_storage()
-    return storage.nbytes() > 0 and storage.data_ptr() != 0
+    return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
 
 
 def _dense_values(tensor: Tensor | None) -> tuple[Tensor | None, int]:

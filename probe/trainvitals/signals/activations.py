@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from trainvitals.cycle.session import Session
 
 PART = "activation"
+_MAX_LOOSE = 1 << 14
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +40,9 @@ class Visit:
     moment: int = 0
     tokens: int | None = None
     reached: bool = False
+    # The block whose call is under way.
+    block: Site | None = None
+    has_values: bool = False
     calls: dict[Site, int] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
     # Calls made without grad. Reentrant checkpointing gives them a graph when it runs them again.
@@ -61,6 +65,9 @@ class Activations:
         self._taps: dict[str, Site] = {}
         self._graphless: dict[Site, list[int]] = defaultdict(list)
         self._seen: set[Site] = set()
+        self._loose: Visit | None = None
+        # The forward that backward is now passing through.
+        self.in_backward = Visit(None, reached=True)
         self._trains_in_eval_mode = True
 
     @guarded(PART)
@@ -88,8 +95,12 @@ class Activations:
         if site.role is Role.BLOCK or (site.role is Role.PART and self._session.periodic):
             self.observe(site, visit, first_float(output))
         if outermost:
-            if site.role is Role.ROOT and self._session.periodic and not visit.calls:
-                # The whole model is compiled, so this is the only edge.
+            if (
+                site.role is Role.ROOT
+                and self._session.periodic
+                and not (visit.has_values or self._session.settings.compiled_taps)
+            ):
+                # The whole model is compiled, or has no children, so this is the only edge.
                 self.observe(site, visit, first_float(output, at_least=1))
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
@@ -116,16 +127,30 @@ class Activations:
     def before_backward(self) -> None:
         self._graphless.clear()
         self._seen.clear()
+        self.in_backward, self._loose = self._loose or Visit(None, reached=True), None
 
     def observe(self, site: Site, visit: Visit, tensor: Tensor | None) -> None:
         if tensor is None or private.is_transformed(tensor):
             return
-        cycle = visit.calls.get(site, 0)
-        visit.calls[site] = cycle + 1
-        if self._values:
-            visit.measurements.append(self.measure("activation", site, cycle, tensor))
+        cycle = self.add_value(site, visit, tensor)
         if site.role is Role.BLOCK and self._gradients and not self._hook(site, visit, cycle, tensor):
             visit.graphless.append((site, cycle))
+
+    def add_value(self, site: Site, visit: Visit, tensor: Tensor) -> int:
+        """Returns the call's cycle."""
+        cycle = visit.calls.get(site, 0)
+        visit.calls[site] = cycle + 1
+        visit.has_values |= site.role is not Role.TAP
+        if self._values:
+            visit.measurements.append(self.measure("activation", site, cycle, tensor))
+        return cycle
+
+    def loose_visit(self) -> Visit:
+        """For a compiled function that calls the model. It lasts until the next backward."""
+        if self._loose is None or len(self._loose.measurements) > _MAX_LOOSE:
+            self._session.begin("forward")
+            self._loose = Visit(None, training=True)
+        return self._loose
 
     def measure(
         self, signal: str, site: Site, cycle: int, tensor: Tensor, scale: Reading | None = None
@@ -151,6 +176,8 @@ class Activations:
         """False outside a backward that trains, such as a saliency map's autograd.grad."""
         if not self._session.backward_trains():
             return False
+        if visit is not IGNORED:
+            self.in_backward = visit
         if not visit.reached and visit is not IGNORED:
             visit.reached = True
             self._trains_in_eval_mode = not visit.training
@@ -172,6 +199,13 @@ class Activations:
                 self.measure("activation_grad", site, cycle, gradient, scale)
             )
 
+    def add_recomputed(self, site: Site, tensor: Tensor) -> None:
+        if self._values and self._session.backward_trains():
+            measurement = self.measure("activation", site, NO_CYCLE, tensor)
+            # Backward meets outputs in the reverse of the order in which they were computed.
+            measurement.moment *= -1
+            self._session.draft.measurements.append(measurement)
+
     def _hook(self, site: Site, visit: Visit, cycle: int, tensor: Tensor) -> bool:
         """Hooks the graph's node, not the tensor: that leaves nothing on what the script may save."""
         if tensor.grad_fn is None:
@@ -187,8 +221,7 @@ class Activations:
             self._hook(site, IGNORED, self._graphless[site].pop(), tensor)
         elif site not in self._seen:
             # The script checkpoints blocks outside any module call, so this is their only run with grad.
-            if self._values:
-                self._session.draft.measurements.append(self.measure("activation", site, NO_CYCLE, tensor))
+            self.add_recomputed(site, tensor)
             if self._gradients:
                 self._hook(site, IGNORED, NO_CYCLE, tensor)
 
@@ -197,6 +230,7 @@ class Activations:
         self, site: Site, visit: Visit, cycle: int, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
         self.add_gradient(site, visit, cycle, gradients[index])
+        self.in_backward.block = site
 
     @guarded(PART)
     def _reached(self, visit: Visit, _gradients: object) -> None:

@@ -17,6 +17,10 @@ class Block(NamedTuple):
     node: Node
     parts: list[Node]
 
+    @property
+    def attends(self) -> bool:
+        return any(map(_is_attention, self.parts))
+
 
 def find_blocks(root: Node) -> list[Block]:
     """A model without blocks gives its children instead."""

@@ -31,13 +31,19 @@ class Site:
     stage: int = NO_STAGE
     # False where a rank may see only some of each token's features.
     whole_tokens: bool = True
+    # What its model's names start with.
+    prefix: str = ""
+    # A block with attention, rather than any other repeated module or a model's mere child.
+    is_layer: bool = False
     # Manifest ids by signal and cycle.
     entries: dict[tuple[str, int], int] = field(default_factory=dict)
 
 
 def mark_out(found: Survey, prefix: str, stage: int) -> Iterator[tuple[Module, Site]]:
     """Yields the model's sites, and gives each of its holdings its final name and its layer."""
-    blocks = {block.node: block.parts for block in find_blocks(found.tree)}
+    all_blocks = find_blocks(found.tree)
+    blocks = {block.node: block.parts for block in all_blocks}
+    attending = {block.node for block in all_blocks if block.attends}
     layers = {node.name for node in blocks}
     for holding in found.holdings:
         pieces = holding.name.split(".")
@@ -48,10 +54,12 @@ def mark_out(found: Survey, prefix: str, stage: int) -> Iterator[tuple[Module, S
     def site(node: Node, role: Role, layer: Node) -> Site:
         own = private.own_parameters(node.module).values()
         splits = bool(found.tensor_parallel) and any(dtensor.share_of(tensor).shards > 1 for tensor in own)
-        return Site(prefix + node.name, role, prefix + layer.name, stage, whole_tokens=not splits)
+        return Site(
+            prefix + node.name, role, prefix + layer.name, stage, not splits, prefix, node in attending
+        )
 
     for module in found.tree.layers:
-        yield module, Site(f"{prefix}output", Role.ROOT, f"{prefix}output", stage)
+        yield module, Site(f"{prefix}output", Role.ROOT, f"{prefix}output", stage, prefix=prefix)
     pending = list(found.tree.children)
     while pending:
         node = pending.pop()

@@ -1,0 +1,88 @@
+"""The operators that stand in a compiled graph, and what they do when it runs.
+
+A graph names modules only by path. It may be reused for another block or a copy of the model, so the
+path is looked up at run time, from the call that is under way or that backward has just reached.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainvitals import private
+from trainvitals.boundary import guarded
+from trainvitals.hooks import state
+from trainvitals.protocol.frames import NO_CYCLE, NO_STAGE
+from trainvitals.signals.activations import IGNORED, Visit
+from trainvitals.structure.sites import Role, Site
+
+PART = "compiled regions"
+# A path starts with one of these: from the model's root, from the block being called, or a tap's name.
+FROM_ROOT, FROM_BLOCK, TAP = "/", ".", "#"
+
+_library = torch.library.Library("trainvitals", "DEF")
+_library.define("value(Tensor output, str path) -> ()")
+_library.define("recomputed(Tensor output, str path) -> ()")
+_library.define("gradient(Tensor gradient, str path) -> ()")
+_library.define("watch(Tensor output, str path, bool gradient, bool recomputed) -> Tensor")
+operators: Any = torch.ops.trainvitals
+
+
+class _Watch(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor, path: str, gradient: bool, recomputed: bool) -> Tensor:
+        context.path, context.gradient = path, gradient
+        # A checkpointed region can hold no effect in forward, so its values are read when it runs again.
+        context.save_for_backward(*[output] * recomputed)
+        # A view could not be modified in place afterwards. The compiler drops the copy.
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        for output in context.saved_tensors:
+            operators.recomputed(output.detach(), context.path)
+        if context.gradient:
+            operators.gradient(gradient.detach(), context.path)
+        return gradient, None, None, None
+
+
+def _site(path: str, visit: Visit) -> Site | None:
+    session, origin = state.session, visit.block if path[0] == FROM_BLOCK else visit.site
+    if path[0] == TAP:
+        return session.activations.tap_site(path[1:])
+    if path[0] == FROM_BLOCK:
+        key = origin and (origin.stage, origin.name + path)
+    else:
+        key = (origin.stage, origin.prefix + path[1:]) if origin else (NO_STAGE, path[1:])
+    site = key and session.registry.named.get(key)
+    return site if site and (site.role is not Role.PART or session.periodic) else None
+
+
+@guarded(PART)
+def _value(output: Tensor, path: str) -> None:
+    activations = state.session.activations
+    if activations.thread.visit is not IGNORED and not private.in_backward():
+        visit = activations.thread.visit or activations.loose_visit()
+        if site := _site(path, visit):
+            activations.add_value(site, visit, output)
+
+
+@guarded(PART)
+def _recomputed(output: Tensor, path: str) -> None:
+    activations = state.session.activations
+    if site := _site(path, activations.in_backward):
+        activations.add_recomputed(site, output)
+
+
+@guarded(PART)
+def _gradient(gradient: Tensor, path: str) -> None:
+    activations = state.session.activations
+    if site := _site(path, activations.in_backward):
+        activations.add_gradient(site, activations.in_backward, NO_CYCLE, gradient)
+
+
+for _name, _run in (("value", _value), ("recomputed", _recomputed), ("gradient", _gradient)):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"trainvitals::{_name}", lambda *_: None, lib=_library)
+    private.keep_in_order(_library, f"trainvitals::{_name}")
+_library.impl("watch", _Watch.apply, "CompositeImplicitAutograd")
