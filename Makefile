@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 SERVERS := prometheus
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-all lint format bench servers
+.PHONY: demo test test-all lint format bench test-gpu bench-gpu servers
 
 demo: .venv/demo.installed
 	$(BIN)/trainvitals demo
@@ -29,6 +29,28 @@ format: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.overhead $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.daemon
+
+# The GPU targets use $(PYTHON)'s own CUDA build of torch, which brings Triton.
+GPU := .venv/gpu/bin/python
+BENCH_GPU := $(GPU) -m benchmarks.overhead --device cuda --only "trainvitals, defaults"
+
+test-gpu: .venv/gpu/installed
+	$(GPU) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
+	$(GPU) -m pytest tests/gpu -m "not wide"
+
+bench-gpu: .venv/gpu/installed
+	$(GPU) -m benchmarks.kernels --device cuda
+	$(BENCH_GPU) -- gpt2-124m llama-1b
+	$(BENCH_GPU) --compile -- gpt2-124m llama-1b
+
+.venv/gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/gpu
+	$(PYTHON) -c "import site; print(*site.getsitepackages(), sep='\n')" > $$(echo .venv/gpu/lib/*/site-packages)/outer.pth
+	$(GPU) -m pip install --quiet --editable . pytest pytest-timeout
+	touch $@
 
 # Unpacked rather than installed, so that no system service is started.
 servers: .venv/servers/unpacked

@@ -27,6 +27,7 @@ def published(kind, precision):
     import transformers
 
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 32} if kind == "gemma2" else {}
     config = transformers.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=0, use_cache=False, **sizes)
     model = transformers.AutoModel.from_config(config).to(
         torch.bfloat16 if precision == "bfloat16" else torch.float32

@@ -114,10 +114,18 @@ def test_backend_that_may_not_know_our_operators_gets_none(lab):
 
 @wide
 @pytest.mark.parametrize(
-    ("kind", "precision"), [(k, p) for k in ("llama", "gpt2", "bert") for p in ("bfloat16", "autocast")]
+    ("kind", "precision", "gradients"),
+    [
+        ("llama", "bfloat16", 2),
+        ("gpt2", "autocast", 2),
+        ("gemma2", "bfloat16", 2),
+        ("olmo2", "bfloat16", 2),
+        ("gpt_neox", "autocast", 2),
+        ("bert", "autocast", 0),
+    ],
 )
-def test_same_bits_on_published_architectures(lab, kind, precision):
+def test_same_bits_on_published_architectures(lab, kind, precision, gradients):
     probed = lab.probed("compiled.published", kind=kind, precision=precision)
 
     assert_unharmed(probed, lab.bare("compiled.published", kind=kind, precision=precision))
-    assert sum(key[:2] == (2, "activation_grad") for key in probed.tensors()) == 2
+    assert sum(key[:2] == (2, "activation_grad") for key in probed.tensors()) == gradients

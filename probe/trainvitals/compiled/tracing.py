@@ -4,6 +4,7 @@ Deciding here, rather than in traced Python, adds no guard, and leaves no hook o
 """
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ PART = "compiled regions"
 # Other backends translate every operator, and know none of ours.
 _BACKENDS = ("inductor", "aot_eager", "eager")
 
+_ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
+
 _UNSEEN = (
-    "forward values inside torch.compile regions are not read, since that would change rounding in bf16. "
-    "TRAINVITALS_COMPILED_TAPS=1 reads them."
+    "inside torch.compile regions, forward values are not read, nor gradients at any but pre-norm blocks, "
+    "since that would change rounding. TRAINVITALS_COMPILED_TAPS=1 reads them."
 )
 _UNSUPPORTED = (
     "this torch, compiler backend or use of CUDA graphs allows nothing to be read inside compiled regions."
@@ -72,9 +75,9 @@ def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
         return result
     from trainvitals.compiled.operators import FROM_BLOCK, FROM_ROOT, operators
 
-    def call(operator: Any, tensor: Any, *constants: object) -> Any:
+    def call(target: Any, tensor: Any, *constants: object) -> Any:
         arguments = [tensor, *map(variables.ConstantVariable.create, constants)]
-        return variables.TorchInGraphFunctionVariable(operator).call_function(tracer, arguments, {})
+        return variables.TorchInGraphFunctionVariable(target).call_function(tracer, arguments, {})
 
     path = FROM_BLOCK + relative if relative else FROM_ROOT + site.name.removeprefix(site.prefix)
     taps = session.settings.compiled_taps and "activation" in session.signals
@@ -83,8 +86,11 @@ def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
         call(operators.value.default, output.call_method(tracer, "detach", [], {}), path)
     elif not taps and "activation" in session.signals:
         notices.note(_UNSEEN)
-    # Between other modules, such as a convolution and its norm, reading a gradient would undo a fusion.
-    is_safe = site.is_layer or (session.settings.compiled_taps and site.role is Role.BLOCK)
+    # A pre-norm residual stream's gradient is written to memory anyway. Reading any other, as after a
+    # post-norm block or a convolution, undoes a fusion and changes bits.
+    is_safe = (site.is_layer and output.as_proxy().node.target in _ADDITIONS) or (
+        session.settings.compiled_taps and site.role is Role.BLOCK
+    )
     gradient = is_safe and "activation_grad" in session.signals and not relative
     if example.requires_grad and (gradient or (taps and checkpointed)):
         output = call(operators.watch.default, output, path, gradient, taps and checkpointed)

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import float32, int32, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from trainvitals.protocol.summary import (
     ABS_SUM,
@@ -53,6 +53,26 @@ _to_bits = _reinterpret("bitcast", float32, int32)
 _from_bits = _reinterpret("bitcast", int32, float32)
 
 
+def _number(element: Any) -> Any:
+    """Numba has no half types, so bfloat16 travels as uint16 and float16 as int16."""
+
+
+def _from_float16(element: Any) -> Any:
+    magnitude = int32(element & 0x7FFF)
+    normal = int32((magnitude << 13) + (0x70000000 if magnitude >= 0x7C00 else 0x38000000))
+    value = float32(magnitude) * float32(2.0**-24) if magnitude < 0x400 else _from_bits(normal)
+    return -value if element < 0 else value
+
+
+def _number_by_type(element: Any) -> Any:
+    if element == types.uint16:
+        return lambda element: _from_bits(int32(int32(element) << 16))
+    return _from_float16 if element == types.int16 else lambda element: element
+
+
+overload(_number, strict=False)(_number_by_type)
+
+
 @_exact
 def _add(record: Any, size: int, mean: float, m2: float, abs_sum: float, low: float, high: float) -> None:
     """Folds finite elements into the record, whose COUNT holds only finite ones until the end."""
@@ -70,7 +90,7 @@ def _add(record: Any, size: int, mean: float, m2: float, abs_sum: float, low: fl
 def _add_in_float64(record: Any, block: Any) -> None:
     size, total, abs_sum, low, high = 0, 0.0, 0.0, np.inf, -np.inf
     for element in block:
-        value = np.float64(element)
+        value = np.float64(_number(element))
         if math.isfinite(value):
             size += 1
             total += value
@@ -81,8 +101,8 @@ def _add_in_float64(record: Any, block: Any) -> None:
     if size:
         mean, m2 = total / size, 0.0
         for element in block:
-            if math.isfinite(element):
-                m2 += (np.float64(element) - mean) ** 2
+            if math.isfinite(_number(element)):
+                m2 += (np.float64(_number(element)) - mean) ** 2
         _add(record, size, mean, m2, abs_sum, low, high)
 
 
@@ -97,7 +117,7 @@ def _scan(block: Any, scale: Any, shift: Any) -> Any:
     low, high, zeros = int32(0x7FFFFFFF), int32(-0x80000000), int32(0)
     total, squares, magnitudes = float32(0), float32(0), float32(0)
     for index in range(len(block)):
-        value = block[index]
+        value = float32(_number(block[index]))
         key = _ordered(_to_bits(value))
         low, high = min(low, key), max(high, key)
         zeros = int32(zeros + int32(value == float32(0)))
@@ -140,12 +160,12 @@ def _add_in_float32(record: Any, block: Any, scale: float, shift: float) -> tupl
 def _squares(values: Any) -> float:
     quick = float32(0)
     for index in range(len(values)):
-        quick += values[index] * values[index]
+        quick += _number(values[index]) * _number(values[index])
     if 1e-25 < quick < 1e35:
         return np.float64(quick)
     exact = 0.0
     for index in range(len(values)):
-        exact += np.float64(values[index]) ** 2
+        exact += np.float64(_number(values[index])) ** 2
     return exact
 
 
@@ -161,45 +181,40 @@ def _add_tokens(record: Any, block: Any, start: int, width: int, carried: float)
 
 
 @_exact
-def _widen(halves: Any, kind: int, scratch: Any) -> Any:
-    if kind == BFLOAT16:
-        for index in range(len(halves)):
-            scratch[index] = _from_bits(int32(int32(halves[index]) << 16))
-    else:
-        for index in range(len(halves)):
-            magnitude = int32(halves[index] & 0x7FFF)
-            normal = int32((magnitude << 13) + (0x70000000 if magnitude >= 0x7C00 else 0x38000000))
-            value = float32(magnitude) * float32(2.0**-24) if magnitude < 0x400 else _from_bits(normal)
-            scratch[index] = -value if halves[index] & 0x8000 else value
-    return scratch[: len(halves)]
+def _add_tensor(record: Any, elements: Any, width: int) -> None:
+    scale, shift, carried = 1.0, 0.0, 0.0
+    for start in range(0, len(elements), _BLOCK):
+        block = elements[start : start + _BLOCK]
+        if elements.itemsize == 8:
+            _add_in_float64(record, block)
+        else:
+            scale, shift = _add_in_float32(record, block, scale, shift)
+        if width:
+            carried = _add_tokens(record, block, start, width, carried)
+    record[COUNT] = len(elements)
+    record[TOKENS] = len(elements) // width if width else 0
 
 
 @_exported
 def summarise(jobs: Indices) -> Floats:
     """`jobs` holds four numbers per tensor: address, elements, kind, and token width or 0."""
     records = np.empty((len(jobs) // 4, WIDTH))
-    scratch = np.empty(_BLOCK, np.float32)
     for row in range(len(records)):
-        address, size, kind, width = jobs[4 * row], jobs[4 * row + 1], jobs[4 * row + 2], jobs[4 * row + 3]
+        start, size, kind, width = (
+            _pointer(jobs[4 * row]),
+            jobs[4 * row + 1],
+            jobs[4 * row + 2],
+            jobs[4 * row + 3],
+        )
         record = records[row]
         for field in range(WIDTH):
             record[field] = EMPTY[field]
-        scale, shift, carried = 1.0, 0.0, 0.0
-        for start in range(0, size, _BLOCK):
-            length = min(_BLOCK, size - start)
-            if kind == FLOAT64:
-                doubles = numba.carray(_pointer(address + 8 * start), length, np.float64)
-                _add_in_float64(record, doubles)
-                if width:
-                    carried = _add_tokens(record, doubles, start, width, carried)
-                continue
-            if kind == FLOAT32:
-                block = numba.carray(_pointer(address + 4 * start), length, np.float32)
-            else:
-                block = _widen(numba.carray(_pointer(address + 2 * start), length, np.uint16), kind, scratch)
-            scale, shift = _add_in_float32(record, block, scale, shift)
-            if width:
-                carried = _add_tokens(record, block, start, width, carried)
-        record[COUNT] = size
-        record[TOKENS] = size // width if width else 0
+        if kind == FLOAT32:
+            _add_tensor(record, numba.carray(start, size, np.float32), width)
+        elif kind == BFLOAT16:
+            _add_tensor(record, numba.carray(start, size, np.uint16), width)
+        elif kind == FLOAT16:
+            _add_tensor(record, numba.carray(start, size, np.int16), width)
+        else:
+            _add_tensor(record, numba.carray(start, size, np.float64), width)
     return records

@@ -14,12 +14,12 @@ from trainvitals.boundary import guarded
 from trainvitals.kernels import fused_cuda, portable
 from trainvitals.kernels.chunks import Chunks
 from trainvitals.kernels.reading import Array, Reading
+from trainvitals.layouts.dtensor import PLAIN_TYPES
 from trainvitals.protocol import summary
 from trainvitals.protocol.summary import Floats, Indices
 
 # In the order of fused_cpu's kinds, which cannot be imported without loading Numba.
 _FUSED_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Summariser:
@@ -31,18 +31,11 @@ class Summariser:
         """A record per tensor: unknown for None and for whatever cannot be read."""
         if len(tensors) == 1 and (only := tensors[0]) is not None and self._suits_cuda(only, by_token):
             return self._one_on_cuda(only, by_token)
-        jobs: list[int] = []
-        others = []
-        for row, tensor in enumerate(tensors):
-            if tensor is not None and (job := _host_job(tensor, by_token)) and self._cpu_kernel:
-                jobs += job
-            else:
-                jobs += (0, 0, 0, 0)
-                others.append((row, tensor))
+        jobs, others = _host_jobs(tensors, by_token)
         if len(others) < len(tensors) and self._cpu_kernel:
             records = self._cpu_kernel(np.array(jobs, dtype=np.int64))
         else:
-            records = np.empty((len(tensors), summary.WIDTH))
+            records, others = np.empty((len(tensors), summary.WIDTH)), list(enumerate(tensors))
         return self._complete(records, others, by_token) if others else Reading(records)
 
     def _suits_cuda(self, tensor: Tensor, by_token: bool) -> bool:
@@ -98,21 +91,34 @@ def _load_cpu_kernel() -> Callable[[Indices], Floats]:
     return fused_cpu.summarise  # type: ignore[no-any-return]
 
 
-def _host_job(tensor: Tensor, by_token: bool) -> tuple[int, int, int, int] | None:
-    """What the fused kernel needs, if this tensor is one gapless span of host memory."""
-    kind = _FUSED_KINDS.get(tensor.dtype)
-    if kind is None or type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or not _is_dense(tensor):
-        return None
-    if not tensor.is_contiguous() and (by_token or not _is_gapless(tensor)):
-        return None
-    if tensor.is_neg() or not _has_memory(tensor):
-        return None
-    return tensor.data_ptr(), tensor.numel(), kind, tensor.shape[-1] if by_token else 0
+def _host_jobs(
+    tensors: Sequence[Tensor | None], by_token: bool
+) -> tuple[list[int], list[tuple[int, Tensor | None]]]:
+    """The fused kernel's jobs, and the rows of whatever is not one gapless span of host memory.
+
+    This runs for every tensor on every step, so the usual case calls no function of ours.
+    """
+    jobs: list[int] = []
+    others: list[tuple[int, Tensor | None]] = []
+    for tensor in tensors:
+        if type(tensor) in PLAIN_TYPES and tensor is not None and tensor.is_cpu:
+            try:
+                kind, address = _FUSED_KINDS[tensor.dtype], tensor.data_ptr()
+                # Sparse and transformed tensors have raised by now. Freed storage leaves only the offset.
+                backed = address > 8 * tensor.storage_offset() and not tensor.is_neg()
+                if backed and (tensor.is_contiguous() or (not by_token and _is_gapless(tensor))):
+                    jobs += (address, tensor.numel(), kind, tensor.shape[-1] if by_token else 0)
+                    continue
+            except (KeyError, RuntimeError):
+                pass
+        others.append((len(jobs) // 4, tensor))
+        jobs += (0, 0, 0, 0)
+    return jobs, others
 
 
 def _is_cuda_job(tensor: Tensor, by_token: bool) -> bool:
     """Whether the elements are one gapless span of memory, in which any tokens lie whole."""
-    if tensor.dtype not in fused_cuda.DTYPES or type(tensor) not in _PLAIN_TYPES or not _is_dense(tensor):
+    if tensor.dtype not in fused_cuda.DTYPES or type(tensor) not in PLAIN_TYPES or not _is_dense(tensor):
         return False
     if not tensor.is_contiguous() and ((by_token and tensor.stride(-1) != 1) or not _is_gapless(tensor)):
         return False

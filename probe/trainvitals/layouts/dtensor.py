@@ -5,6 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from trainvitals import private
 
@@ -25,6 +26,7 @@ class Share(NamedTuple):
 
 
 WHOLE = Share()
+PLAIN_TYPES = (Tensor, Parameter)
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -34,7 +36,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """The plain tensor on this rank. to_local() would go through autograd, and can hang on Ascend."""
-    if type(tensor) is Tensor:
+    if type(tensor) in PLAIN_TYPES:
         return tensor
     return private.finished_collective(getattr(tensor, "_local_tensor", tensor))
 
@@ -45,7 +47,7 @@ def placements(tensor: Tensor) -> object:
 
 
 def share_of(tensor: Any) -> Share:
-    if type(tensor) is Tensor or not is_dtensor(tensor):
+    if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor):
         return WHOLE
     mesh = tensor.device_mesh
     share = WHOLE

@@ -50,7 +50,7 @@ class Meter:
             if entry is None:
                 entry = known[holding] = self.manifest.id_of(holding.entry(signal))
             local: Tensor | None = tensor
-            if type(tensor) is not Tensor:
+            if type(tensor) not in dtensor.PLAIN_TYPES:
                 local = dtensor.local(tensor)
                 if local is not tensor and dtensor.placements(tensor) != dtensor.placements(holding.tensor):
                     share = dtensor.share_of(tensor)

@@ -37,7 +37,7 @@ def measure_state(
         states = {id(tensor): state for tensor, state in optimizer.state.items()}
         for holding in trainee.holdings:
             for key, value in states.get(id(holding.tensor), {}).items():
-                if isinstance(value, Tensor) and key not in _COUNTERS and _describes(value, holding):
+                if key not in _COUNTERS and isinstance(value, Tensor) and _describes(value, holding):
                     by_key[key].append((holding, holding.cut(value)))
     draft.signals.update(signals.intersection(_ADAM))
     for key, tensors in by_key.items():
@@ -49,10 +49,10 @@ def _describes(state: Tensor, holding: Holding) -> bool:
     """Quantised state holds codes, and a factored statistic of one shard is no shard of the whole's."""
     if not (state.is_floating_point() or state.is_complex()):
         return False
-    if state.shape == holding.tensor.shape:
-        return True
     whole = holding.shards == 1 and holding.span is None
-    return state.dim() > 0 and (whole or (dtensor.is_dtensor(state) and dtensor.share_of(state).terms == 1))
+    if (whole and state.dim() > 0) or state.shape == holding.tensor.shape:
+        return True
+    return state.dim() > 0 and dtensor.is_dtensor(state) and dtensor.share_of(state).terms == 1
 
 
 def _signal_name(key: object) -> str:
