@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 SERVERS := prometheus
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-all lint format bench test-gpu bench-gpu servers
+.PHONY: demo test test-all lint format docs bench test-gpu bench-gpu servers
 
 demo: .venv/demo.installed
 	$(BIN)/trainvitals demo
@@ -26,6 +26,9 @@ lint: .venv/dev.installed
 format: .venv/dev.installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: .venv/demo.installed
+	$(BIN)/python docs/generate_reference.py > docs/reference.md
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.overhead $(BENCH_ARGS)

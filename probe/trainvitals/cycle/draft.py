@@ -131,7 +131,8 @@ class Draft:
         nonfinite = records[:, summary.NONFINITE] > 0
         if nonfinite.any():
             frame.first_nonfinite = int(ids[nonfinite.argmax()])
-        ids, records = summary.merge_by_key(ids, records)
+        if np.bincount(ids).max(initial=0) > 1:
+            ids, records = summary.merge_by_key(ids, records)
         frame.entries, frame.records = frames.pack_entry_ids(ids), frames.pack_floats(records)
 
     def _logged_totals(self) -> dict[str, frames.Logged]:

@@ -144,7 +144,7 @@ class Registry:
             trainee.group_elements = [sum(holdings[at].elements for at in group) for group in groups]
             trainee.reduced = all(holding.reduced for holding in trainee.holdings)
             trainee.frozen = frozen
-            trainee.entries = {}
+            trainee.entries, trainee.usual_entries = {}, {}
 
     def _locate(self, surveys: list[tuple[Survey, Declared]], trained: list[Holding]) -> None:
         rank, world_size = rank_and_world_size()

@@ -125,7 +125,6 @@ class Session:
         if self._stepping is not None and not self._stepping.in_closure:
             self._stepping = None  # that step raised, so its end never came
         self.begin("backward")
-        self.poll()
         if self._scale_is_spent:
             self.loss_scale = None
         scalars.add_losses(self.draft, roots, seeds, self.loss_scale)
@@ -140,6 +139,8 @@ class Session:
     @guarded(PART)
     def after_backward(self) -> None:
         self._in_backward = False
+        # The device now has the most work queued, so finishing an earlier frame costs it least.
+        self.poll()
         synchronised = self.registry.synchronises()
         for trainee in self._active():
             if self._local_gradients:

@@ -31,6 +31,8 @@ class Trainee:
     reduced: bool = False
     # Manifest ids by signal and holding.
     entries: dict[str, dict[Holding, int]] = field(default_factory=dict)
+    # By signal: the holdings last measured without exception, and their ids.
+    usual_entries: dict[str, tuple[list[Holding], list[int]]] = field(default_factory=dict)
     has_stepped: bool = False
     # Stepped only from inside another optimizer's step, which speaks for it.
     nested: bool = False

@@ -46,7 +46,8 @@ def install() -> None:
             visit.block = block
             if outer is None:
                 activations.thread.visit = None
-        activations.leave(site, visit, output, outer is None)
+        if outer is None or site.role is Role.BLOCK or (site.role is Role.PART and session.periodic):
+            activations.leave(site, visit, output, outer is None)
         return output
 
     private.never_compile(call, or_callees=False)

@@ -13,14 +13,14 @@ PART = "loss scaling"
 _SUBCLASSES = {
     "torch.distributed.fsdp.sharded_grad_scaler": "ShardedGradScaler",
     "torch_npu.npu.amp.grad_scaler": "GradScaler",
-    "torch_npu.npu.amp.sharded_grad_scaler": "ShardedGradScaler",
+    "torch_npu.npu.amp.sharded_grad_scaler": "_ShardedGradScaler",
 }
 
 
 def install() -> None:
     _patch(torch.amp.GradScaler)
     for name, attribute in _SUBCLASSES.items():
-        patches.once_imported(name, PART, lambda module, it=attribute: _patch(getattr(module, it, object)))  # type: ignore[misc]
+        patches.once_imported(name, name, lambda module, it=attribute: _patch(getattr(module, it)))  # type: ignore[misc]
 
 
 def _patch(scaler: type) -> None:

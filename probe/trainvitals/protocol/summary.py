@@ -61,7 +61,7 @@ def merge_by_key(keys: Indices, records: Floats) -> tuple[Indices, Floats]:
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
     starts = run_starts(keys)
-    return keys[starts], merge_runs(records[order], starts)
+    return keys[starts], merge_runs(records.take(order, axis=0), starts)
 
 
 @np.errstate(all="ignore")

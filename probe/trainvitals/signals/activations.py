@@ -73,7 +73,8 @@ class Activations:
     @guarded(PART)
     def enter(self, site: Site, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
         """For an outermost call. The caller keeps the result in `thread.visit` until it returns."""
-        self._session.poll()
+        if not (module.training and torch.is_grad_enabled()):
+            self._session.poll()
         if (
             not torch.is_grad_enabled()
             or private.in_backward()

@@ -83,8 +83,8 @@ class Gradients:
 
     def _take(self, trainee: Trainee, scale: Reading | None) -> Taken:
         # Backward reaches the last parameters first.
-        gradients = [(holding, holding.current_gradient()) for holding in reversed(trainee.holdings)]
-        return self._meter.take("grad", trainee, gradients, scale)
+        holdings = trainee.holdings[::-1]
+        return self._meter.take("grad", trainee, holdings, [held.current_gradient() for held in holdings], scale)
 
 
 def add_gradients(draft: Draft, taken: Taken, late_read: LateRead | None) -> None:

@@ -1,6 +1,6 @@
 """Measures tensors under their names and shard identities."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,8 @@ from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.protocol.frames import MAX_VALUES
 from trainvitals.transport.manifest import Manifest
+
+_PLAIN_TYPES = frozenset(dtensor.PLAIN_TYPES)
 
 
 class Taken(NamedTuple):
@@ -36,14 +38,19 @@ class Meter:
         self,
         signal: str,
         trainee: Trainee,
-        tensors: Iterable[tuple[Holding, Tensor | None]],
+        holdings: list[Holding],
+        tensors: Sequence[Tensor | None],
         scale: Reading | None = None,
     ) -> Taken:
         """Measures, for each holding, a tensor such as its gradient. None means that there is none."""
+        all_plain = _PLAIN_TYPES.issuperset(map(type, tensors))
+        usual = trainee.usual_entries.get(signal)
+        if all_plain and usual is not None and usual[0] == holdings:
+            return Taken(signal, Measurement(usual[1], Scaled(self.summarise(tensors), scale)), [])
         known = trainee.entries.setdefault(signal, {})
         entries, terms = [], []
         local_tensors: list[Tensor | None] = []
-        for holding, tensor in tensors:
+        for holding, tensor in zip(holdings, tensors, strict=True):
             if tensor is None or holding.silent:
                 continue
             entry = known.get(holding)
@@ -64,6 +71,8 @@ class Meter:
                         local = None
             entries.append(entry)
             local_tensors.append(local)
+        if all_plain and len(entries) == len(holdings):
+            trainee.usual_entries[signal] = holdings, entries
         return Taken(signal, Measurement(entries, Scaled(self.summarise(local_tensors), scale)), terms)
 
 

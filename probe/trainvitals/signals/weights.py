@@ -1,7 +1,7 @@
 """The `param` signal and the optimizer's state, read just after a step."""
 
+import itertools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -23,7 +23,7 @@ _COUNTERS = ("step", "eta", "mu", "mu_product")
 @guarded("param")
 def measure_weights(meter: Meter, trainee: Trainee, with_frozen: bool, draft: Draft) -> None:
     holdings = trainee.holdings + trainee.frozen if with_frozen else trainee.holdings
-    meter.take("param", trainee, [(held, held.cut(held.tensor)) for held in holdings]).add_to(draft)
+    meter.take("param", trainee, holdings, [held.cut(held.tensor) for held in holdings]).add_to(draft)
 
 
 @guarded("optimizer state")
@@ -31,28 +31,26 @@ def measure_state(
     meter: Meter, trainee: Trainee, optimizers: Sequence[Optimizer], signals: frozenset[str], draft: Draft
 ) -> None:
     """`optimizers` are the trainee's own and those that it stepped, which may keep the state."""
-    by_key: dict[object, list[tuple[Holding, Tensor]]] = defaultdict(list)
-    for optimizer in optimizers:
-        # Hashing a tensor runs Python code; looking up its id does not.
-        states = {id(tensor): state for tensor, state in optimizer.state.items()}
-        for holding in trainee.holdings:
-            for key, value in states.get(id(holding.tensor), {}).items():
-                if key not in _COUNTERS and isinstance(value, Tensor) and _describes(value, holding):
-                    by_key[key].append((holding, holding.cut(value)))
+    # Hashing a tensor runs Python code; looking up its id does not.
+    by_id = {id(tensor): state for each in optimizers for tensor, state in each.state.items() if state}
+    states = [by_id.get(id(holding.tensor), {}) for holding in trainee.holdings]
     draft.signals.update(signals.intersection(_ADAM))
-    for key, tensors in by_key.items():
-        if (key if key in _ADAM else "exp_avg") in signals:
-            meter.take(_signal_name(key), trainee, tensors).add_to(draft)
+    for key in dict.fromkeys(itertools.chain.from_iterable(states)):
+        if key not in _COUNTERS and (key if key in _ADAM else "exp_avg") in signals:
+            tensors = [_part(state.get(key), held) for held, state in zip(trainee.holdings, states, strict=True)]
+            if any(tensor is not None for tensor in tensors):
+                meter.take(_signal_name(key), trainee, trainee.holdings, tensors).add_to(draft)
 
 
-def _describes(state: Tensor, holding: Holding) -> bool:
+def _part(state: object, holding: Holding) -> Tensor | None:
     """Quantised state holds codes, and a factored statistic of one shard is no shard of the whole's."""
-    if not (state.is_floating_point() or state.is_complex()):
-        return False
-    whole = holding.shards == 1 and holding.span is None
-    if (whole and state.dim() > 0) or state.shape == holding.tensor.shape:
-        return True
-    return state.dim() > 0 and dtensor.is_dtensor(state) and dtensor.share_of(state).terms == 1
+    if not (isinstance(state, Tensor) and (state.dtype.is_floating_point or state.is_complex())):
+        return None
+    if holding.shards == 1 and holding.span is None and state.ndim:
+        return state
+    if state.shape == holding.tensor.shape:
+        return holding.cut(state)
+    return state if state.ndim and dtensor.is_dtensor(state) and dtensor.share_of(state).terms == 1 else None
 
 
 def _signal_name(key: object) -> str:

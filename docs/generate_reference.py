@@ -1,0 +1,60 @@
+"""Prints docs/reference.md from the settings and the catalogue. `make docs` saves it."""
+
+import msgspec
+
+from trainvitals.protocol.catalogue import METRICS, SIGNALS, TABLES
+from trainvitals.protocol.settings import Settings
+
+DEFAULTS = {
+    "endpoint": "`/run/trainvitals/daemon.sock` if usable, else `/dev/shm/trainvitals-UID/daemon.sock`",
+    "run": "from the launcher",
+    "signals": "see below",
+}
+ABOUT = {
+    "steps": "A row per step. Each logged name is a further column, or `logged/NAME` if the name is taken.",
+    "tensors": "A row per tensor on every `interval`-th step and around an incident. Shards are merged, "
+    "replicas count once, and activations are pooled over micro-batches and data-parallel ranks. "
+    "A tensor that lacks a shard has an empty row.",
+    "partial_tensors": "The columns of `tensors`, over the ranks that were heard, for each row that is empty there.",
+    "grad_local": "The columns of `tensors`, and `rank`.",
+    "ranks": "A row per rank, on the same steps as `tensors`.",
+    "alerts": "A row per incident.",
+}
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def sections():
+    yield "# Reference\n\n<!-- Written by `make docs` from settings.py and catalogue.py. -->"
+    yield (
+        "## Settings\n\nOne TOML file (`--config` or `TRAINVITALS_CONFIG`), overridden by variables "
+        "(`interval` is `TRAINVITALS_INTERVAL`), overridden by flags. A bad setting stops a command with one "
+        "line. In a trainer it gives that line once and turns the probe off."
+    )
+    fields = msgspec.structs.fields(Settings)
+    defaults = [DEFAULTS.get(field.name) or f"`{msgspec.json.encode(field.default).decode()}`" for field in fields]
+    rows = [(f"`{field.name}`", default, field.type.__metadata__[0].description) for field, default in zip(fields, defaults, strict=True)]
+    yield table(("Key", "Default", "Meaning"), rows)
+    yield "## Signals"
+    rows = [(f"`{name}`", item.help, item.when, "on" if item.default else "off") for name, item in SIGNALS.items()]
+    yield table(("Signal", "Of what", "When", "Default"), rows)
+    yield "## Tables\n\nWhat could not be seen is empty, never 0."
+    for name, columns in TABLES.items():
+        yield f"### `{name}`\n\n{ABOUT[name]}"
+        if name not in ("partial_tensors", "grad_local"):
+            yield table(("Column", "Meaning"), [(f"`{key}`", column.help) for key, column in columns.items()])
+    yield (
+        "## Metrics\n\nAn unknown value has no series. A finished run's series go after 2 minutes. "
+        "The per-layer metrics keep the 256 largest values of a run."
+    )
+    rows = [
+        (f"`trainvitals_{name}{'_total' * (item.kind == 'counter')}`", ", ".join(item.labels), item.help)
+        for name, item in METRICS.items()
+    ]
+    yield table(("Metric", "Labels", "Meaning"), rows)
+
+
+if __name__ == "__main__":
+    print(*sections(), sep="\n\n")
