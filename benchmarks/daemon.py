@@ -114,7 +114,8 @@ def main():
             finally:
                 daemon.stop()
         print(
-            f"  {label}: {share:.1%} of a core at 10 steps/s; {rate:.0f} frames/s flat out, {lost:.0f} lost; {memory:.0f} MB"
+            f"  {label}: {share:.1%} of a core at 10 steps/s; {rate:.0f} frames/s flat out, "
+            f"{lost:.0f} lost; {memory:.0f} MB"
         )
         print(f"    frame to alert, during scrapes: median {median:.0f} ms, p99 {worst:.0f} ms")
 

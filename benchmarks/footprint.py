@@ -87,13 +87,16 @@ def main():
                 early, late = np.array(json.loads(call(f"train({STEPS})", **variables)[1])) - bare
                 print(f"  {label}: start-up +{median:.2f} s (quartiles {low:.2f} to {high:.2f})")
                 print(
-                    f"    resident +{early[0]:.1f} MB at step {STEPS // 10}, +{late[0]:.1f} MB at step {STEPS}; private +{early[1]:.1f} and +{late[1]:.1f} MB"
+                    f"    resident +{early[0]:.1f} MB at step {STEPS // 10}, "
+                    f"+{late[0]:.1f} MB at step {STEPS}; "
+                    f"private +{early[1]:.1f} and +{late[1]:.1f} MB"
                 )
             for shape in ("deep", "wide"):
                 every_step = paths["portable"] | {"TRAINVITALS_INTERVAL": "1"}
                 counts = [int(call(f"count_operations({shape!r})", **each)[0]) for each in ({}, every_step)]
                 print(
-                    f"  portable, interval 1, {shape}: {counts[1] - counts[0]} operations a step, on top of the job's {counts[0]}"
+                    f"  portable, interval 1, {shape}: {counts[1] - counts[0]} operations a step, "
+                    f"on top of the job's {counts[0]}"
                 )
         finally:
             daemon.stop()

@@ -15,7 +15,7 @@ ABOUT = {
     "tensors": "A row per tensor on every `interval`-th step and around an incident. Shards are merged, "
     "replicas count once, and activations are pooled over micro-batches and data-parallel ranks. "
     "A tensor that lacks a shard has an empty row.",
-    "partial_tensors": "The columns of `tensors`, over the ranks that were heard, for each row that is empty there.",
+    "partial_tensors": "The columns of `tensors`, over the ranks heard, for each row empty there.",
     "grad_local": "The columns of `tensors`, and `rank`.",
     "ranks": "A row per rank, on the same steps as `tensors`.",
     "alerts": "A row per incident.",
@@ -34,11 +34,18 @@ def sections():
         "line. In a trainer it gives that line once and turns the probe off."
     )
     fields = msgspec.structs.fields(Settings)
-    defaults = [DEFAULTS.get(field.name) or f"`{msgspec.json.encode(field.default).decode()}`" for field in fields]
-    rows = [(f"`{field.name}`", default, field.type.__metadata__[0].description) for field, default in zip(fields, defaults, strict=True)]
+    defaults = [
+        DEFAULTS.get(field.name) or f"`{msgspec.json.encode(field.default).decode()}`" for field in fields
+    ]
+    rows = [
+        (f"`{field.name}`", default, field.type.__metadata__[0].description)
+        for field, default in zip(fields, defaults, strict=True)
+    ]
     yield table(("Key", "Default", "Meaning"), rows)
     yield "## Signals"
-    rows = [(f"`{name}`", item.help, item.when, "on" if item.default else "off") for name, item in SIGNALS.items()]
+    rows = [
+        (f"`{name}`", item.help, item.when, "on" if item.default else "off") for name, item in SIGNALS.items()
+    ]
     yield table(("Signal", "Of what", "When", "Default"), rows)
     yield "## Tables\n\nWhat could not be seen is empty, never 0."
     for name, columns in TABLES.items():

@@ -5,11 +5,17 @@ from tests.support.processes import ROOT, execute
 
 
 def test_reference_is_what_the_catalogue_gives():
-    assert (ROOT / "docs/reference.md").read_text() == execute(sys.executable, ROOT / "docs/generate_reference.py").stdout
+    assert (ROOT / "docs/reference.md").read_text() == execute(
+        sys.executable, ROOT / "docs/generate_reference.py"
+    ).stdout
 
 
 def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [page.parent / target for page in pages for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    links = [
+        page.parent / target
+        for page in pages
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    ]
     assert links
     assert [link for link in links if not link.exists()] == []

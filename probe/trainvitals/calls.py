@@ -36,7 +36,7 @@ class Calls:
     ) -> None:
         session = state.session
         for each in optimizer if isinstance(optimizer, Sequence) else filter(None, [optimizer]):
-            session.trainee_of(each)
+            session.roster.trainee_of(each)
         for root in [model] if isinstance(model, Module) else model:
             declared = session.registry.declared(root)
             if shards is not None:

@@ -64,7 +64,7 @@ def test_same_bits_on_off_and_without_a_daemon(daemon, folder):
 
 def test_nothing_of_ours_loads_unless_asked_and_sitecustomize_still_runs(folder):
     (folder / "sitecustomize.py").write_text("print('customised')")
-    show = "import sys; print(sorted(name for name in sys.modules if name.startswith(('trainv', 'torch', 'zmq'))))"
+    show = "import sys; print(sorted(m for m in sys.modules if m.startswith(('trainv', 'torch', 'zmq'))))"
     assert execute(sys.executable, "-c", show).stdout == "[]\n"
     assert execute(sys.executable, "-c", show, TRAINVITALS="0").stdout == "[]\n"
     on = execute(sys.executable, "-c", show, TRAINVITALS="1", PYTHONPATH=str(folder))

@@ -40,6 +40,7 @@ class AttemptFile(msgspec.Struct):
     step_source: StepSource
     started: float
     joined: float
+    numbered_from: int = 0
 
 
 class Segment(NamedTuple):

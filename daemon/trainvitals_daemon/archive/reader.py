@@ -1,6 +1,7 @@
 """The one reader: a run folder, live or finished, as tables with each row's latest revision."""
 
 import gzip
+import math
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -79,14 +80,18 @@ class Run:
         ran: dict[int, set[int]] = {}
         for row in self._steps:
             ran.setdefault(row["attempt"], set()).add(row["step"])
-        trusted = {
-            record.attempt for record in format.read_attempts(self.folder) if record.step_source != "guess"
+        first_skip = min((row["attempt"] for row in self._steps if row.get("skipped")), default=math.inf)
+        # An optimizer does not count skipped steps, so after one its numbers lag behind ours.
+        trusted_from = {
+            record.attempt: record.numbered_from
+            for record in format.read_attempts(self.folder)
+            if record.step_source != "guess"
+            and (record.step_source != "optimizer" or record.attempt <= first_skip)
         }
         hidden, later = {}, set[int]()
         for attempt in sorted(ran, reverse=True):
             hidden[attempt] = ran[attempt] & later
-            if attempt in trusted:
-                later |= ran[attempt]
+            later |= {step for step in ran[attempt] if step >= trusted_from.get(attempt, math.inf)}
         return hidden
 
     def _latest(self, table: str) -> list[Row]:

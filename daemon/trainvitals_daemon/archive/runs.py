@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trainvitals.protocol.frames import Identity, StepSource
+from trainvitals.protocol.frames import Identity
 from trainvitals_daemon.archive import format
 from trainvitals_daemon.archive.format import AttemptFile
 from trainvitals_daemon.errors import UserError
@@ -51,7 +51,7 @@ def same_launch(record: AttemptFile, identity: Identity) -> bool:
 
 def new_record(identity: Identity, attempt: int) -> AttemptFile:
     facts = (identity.launch, identity.rollbacks, identity.world_size, identity.step_source)
-    return AttemptFile(attempt, *facts, identity.started, identity.joined)
+    return AttemptFile(attempt, *facts, identity.started, identity.joined, identity.numbered_from)
 
 
 def assign(archive: Path, identity: Identity, fresh: bool) -> Assignment:
@@ -73,8 +73,9 @@ def assign(archive: Path, identity: Identity, fresh: bool) -> Assignment:
             return Assignment(run, folder, record, resumed=False)
 
 
-def update_step_source(assignment: Assignment, source: StepSource) -> None:
-    assignment.record.step_source = source
+def update_step_source(assignment: Assignment, identity: Identity) -> None:
+    assignment.record.step_source = identity.step_source
+    assignment.record.numbered_from = identity.numbered_from
     if assignment.folder is None:
         return
     path = _attempt_path(assignment.folder, assignment.record)

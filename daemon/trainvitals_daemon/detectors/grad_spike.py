@@ -1,6 +1,7 @@
 """The gradient norm jumps far above what has been usual."""
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -26,21 +27,24 @@ _LABELS = {
     "reported": ", as the job's clipper reported it",
     "partial": " (partial: this node's ranks only)",
 }
+_MAX_BASELINES = 256
+_Kind = tuple[str, Hashable, int]
 
 
 class GradSpike:
     kind = "grad_spike"
 
     def __init__(self) -> None:
-        self._baselines: dict[object, Baseline] = {}
+        self._baselines: dict[_Kind, Baseline] = {}
         self._streak = 0
         # By tensor: a running mean of its squared norm.
         self._usual = np.empty(0)
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Finding | None:
-        # A partial norm is comparable only with one over as many ranks.
+        # A norm is comparable only with one over the same optimizers and, if partial, as many ranks.
+        regime = merged.regime()
         norms = {
-            (source, source == "partial" and len(merged.ranks)): norm
+            (source, regime, source == "partial" and len(merged.ranks)): norm
             for source, norm in merged.norms().items()
         }
         if merged.row.get("skipped") or not all(map(math.isfinite, norms.values())):
@@ -48,15 +52,13 @@ class GradSpike:
         finding = self._compare(merged, norms, streak=self._streak + (not is_revision))
         if not is_revision:
             self._streak = self._streak + 1 if finding else 0
-            if self._streak > _NEW_NORMAL_STEPS:
+            if self._streak > _NEW_NORMAL_STEPS or len(self._baselines) > _MAX_BASELINES:
                 self._baselines.clear()
             if finding is None:
                 self._learn(merged, norms)
         return finding
 
-    def _compare(
-        self, merged: MergedStep, norms: dict[tuple[str, int], float], streak: int
-    ) -> Finding | None:
+    def _compare(self, merged: MergedStep, norms: dict[_Kind, float], streak: int) -> Finding | None:
         key = next((key for key in norms if self._baselines.get(key)), None)
         if key is None:
             return None
@@ -87,7 +89,7 @@ class GradSpike:
         where = f"; {layer_name} has {layer_shares[layer]:.0%} of the rise, led by {tensor_name}"
         return tensor_name if shares[top] > 0.5 else layer_name, where
 
-    def _learn(self, merged: MergedStep, norms: dict[tuple[str, int], float]) -> None:
+    def _learn(self, merged: MergedStep, norms: dict[_Kind, float]) -> None:
         for key, norm in norms.items():
             self._baselines.setdefault(key, Baseline()).add(norm)
         if merged.tensors:

@@ -1,4 +1,4 @@
-"""Loss scaling keeps skipping steps, so nothing is being learned."""
+"""Loss scaling, or the script, keeps skipping steps, so nothing is being learned."""
 
 from trainvitals_daemon.detectors.finding import Finding
 from trainvitals_daemon.detectors.nonfinite import locate
@@ -25,4 +25,4 @@ class SkippedSteps:
         self._streak += 1
         if self._streak < self._limit:
             return None
-        return locate(merged, f"loss scaling has skipped {self._streak} steps in a row")
+        return locate(merged, f"{self._streak} steps in a row were skipped")

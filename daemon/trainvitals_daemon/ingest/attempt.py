@@ -73,7 +73,7 @@ class Attempt:
         self.metrics.counts["probe_errors"] += len(failures)
         if self.assignment.record.step_source == "guess" != greeting.identity.step_source:
             with contextlib.suppress(OSError):
-                runs.update_step_source(self.assignment, greeting.identity.step_source)
+                runs.update_step_source(self.assignment, greeting.identity)
 
     def add(self, peer: Peer, frame: StepFrame) -> None:
         assert peer.greeting is not None

@@ -97,6 +97,8 @@ class Hub:
             attempt.advance(self.now, force=True)
             if attempt.is_over():
                 self._finish(attempt)
+            else:
+                attempt.finish(self.now)
         for peer in self._peers.values():
             peer.close(remove_ring=peer.ended)
         self._compressor.shutdown()

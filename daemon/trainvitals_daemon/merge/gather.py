@@ -8,7 +8,7 @@ import numpy as np
 
 from trainvitals.protocol import frames, summary
 from trainvitals.protocol.summary import Floats, Indices, Mask
-from trainvitals_daemon.merge.index import SHARD, SHARDS, TENSOR
+from trainvitals_daemon.merge.index import SHARD, SHARDS, TENSOR, TensorIndex
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.merge.rescaling import Rescaling
 
@@ -27,19 +27,24 @@ class Rows(NamedTuple):
     doubtful: Mask
 
 
-def gather(by_rank: Mapping[int, Sequence[RankFrame]], all_present: bool, notes: set[str]) -> Rows:
+def gather(
+    index: TensorIndex, by_rank: Mapping[int, Sequence[RankFrame]], all_present: bool, notes: set[str]
+) -> Rows:
     rescaling = Rescaling([item for items in by_rank.values() for item in items])
     parts = [
         Rows(np.empty((0, 4), np.int64), np.empty((0, summary.WIDTH)), np.empty(0, int), np.empty(0, bool))
     ]
     sums: dict[tuple[int, int], dict[int, tuple[RankFrame, frames.Summand, float | None]]] = defaultdict(dict)
     for items in by_rank.values():
+        first_part = len(parts)
         for turn, item in enumerate(item for item in items if item.frame.entries or item.frame.summands):
             corrections = []
             for read in item.frame.late_reads:
                 judgeable = all_present or not read.reduced_by_hand
                 correction = rescaling.correction(item, read) if judgeable else None
-                if judgeable and correction is None:
+                if judgeable and correction is None and read.assembled_by_hand:
+                    correction = 1.0
+                elif judgeable and correction is None:
                     notes.add(RESCALED)
                 corrections.append((frames.entry_ids(read.entries), correction))
             parts.append(_rows(item, turn, corrections))
@@ -47,8 +52,24 @@ def gather(by_rank: Mapping[int, Sequence[RankFrame]], all_present: bool, notes:
                 correction = next((factor for ids, factor in corrections if summand.entry in ids), 1.0)
                 piece = tuple(item.manifest[summand.entry, [TENSOR, SHARD]])
                 sums[piece].setdefault(summand.term, (item, summand, correction))
+        if len(parts) > first_part + 1:
+            parts[first_part:] = [_once_each(_joined(parts[first_part:]), index)]
     parts += (_sum_of(list(terms.values())) for terms in sums.values())
+    return _joined(parts)
+
+
+def _joined(parts: list[Rows]) -> Rows:
     return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _once_each(rows: Rows, index: TensorIndex) -> Rows:
+    """Of a parameter that two optimizers share: the first gradient, and the last of the rest."""
+    tensors = rows.identity[:, TENSOR]
+    first, last = np.zeros((2, len(tensors)), bool)
+    first[np.unique(tensors, return_index=True)[1]] = True
+    last[::-1][np.unique(tensors[::-1], return_index=True)[1]] = True
+    kept = (rows.identity[:, SHARDS] == 0) | np.where(index.is_signal(tensors, "grad"), first, last)
+    return Rows(*(column[kept] for column in rows))
 
 
 def _rows(item: RankFrame, turn: int, corrections: list[tuple[Indices, float | None]]) -> Rows:

@@ -8,6 +8,7 @@ from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 
 # Released steps stay this long for late logs; those that lack a rank stay while memory allows.
 _RECENT_STEPS = 16
+_MAX_FRAMES_PER_RANK = 1024
 _MAX_KEPT_BYTES = 64 << 20
 _MAX_WAITING_BYTES = 256 << 20
 
@@ -37,7 +38,7 @@ class Lineup:
         self._reached[rank] = math.inf
 
     def add(self, item: RankFrame) -> bool:
-        """False if its step has been forgotten."""
+        """False if its step has been forgotten, or never ends."""
         step = item.frame.step
         self._reached[item.rank] = max(self._reached[item.rank], step if item.frame.final else step - 1)
         addition = PartialStep.of([item])
@@ -45,6 +46,8 @@ class Lineup:
             if step <= self._forgotten_up_to:
                 return False
             self._partials[step], self._waiting[step] = PartialStep(step), None
+        if len(self._partials[step].frames) >= _MAX_FRAMES_PER_RANK * len(self._reached):
+            return False
         self._partials[step] |= addition
         if step in self._waiting:
             self._waiting_bytes += addition.size()

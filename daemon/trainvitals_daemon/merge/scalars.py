@@ -98,9 +98,13 @@ def _clipping(ranks: Sequence[RankStep]) -> Row:
         None if norm is None or math.isnan(limit + norm) else norm + _CLIP_EPSILON > limit
         for limit, norm in norms
     ]
-    threshold, norm = norms[0]
+    # Calls for one group or model each return no norm of the whole.
+    threshold, norm = min(limit for limit, _ in norms), norms[0][1]
+    is_one_norm = all(other == norm for _, other in norms[1:])
+    if not is_one_norm and len({limit for limit, _ in norms}) > 1:
+        threshold = math.nan
     return {
-        "reported_grad_norm": norm,
+        "reported_grad_norm": norm if is_one_norm else None,
         "clip_threshold": None if math.isnan(threshold) else threshold,
         "clipped": True if any(verdicts) else None if None in verdicts else False,
     }
@@ -121,7 +125,8 @@ def _reported(clips: Sequence[Clip]) -> float | None:
 
 
 def _rates(items: Sequence[RankFrame]) -> Row:
-    rates = {rate.group: rate for item in reversed(items) for rate in item.frame.rates}
+    heard = (rate for item in reversed(items) for rate in item.frame.rates)
+    rates = {rate.group: rate for rate in sorted(heard, key=lambda rate: rate.value is not None)}
     if not rates:
         return {}
     largest = max(sorted(rates), key=lambda group: rates[group].elements)

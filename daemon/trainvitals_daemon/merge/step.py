@@ -1,7 +1,7 @@
 """Turns a partial step into the figures that detectors, metrics and the archive use."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +45,12 @@ class MergedStep:
         known = ((source, self.row.get(column)) for source, column in NORM_COLUMNS.items())
         return {source: norm for source, norm in known if norm is not None}
 
+    def regime(self) -> Hashable:
+        """The same for steps of one training phase that update the same parameter groups."""
+        rates = (name for name, rate in self.row.items() if rate is not None and f"{name}/".startswith("lr/"))
+        leads = (item.frame.lead for rank in self.ranks for item in rank.items)
+        return frozenset(rates), next((lead for lead in leads if lead is not None), None)
+
     def is_nonfinite(self) -> bool:
         values = (self.row.get("loss"), self.row.get("partial_loss"), next(iter(self.norms().values()), None))
         return any(value is not None and not math.isfinite(value) for value in values)
@@ -60,7 +66,7 @@ def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int])
     whole_signals = set.intersection(*taken) if all_present else set()
 
     notes: set[str] = set()
-    tensors = merge_tensors(index, gather(by_rank, all_present, notes), whole_signals, notes)
+    tensors = merge_tensors(index, gather(index, by_rank, all_present, notes), whole_signals, notes)
     ranks = [RankStep.of(items) for items in by_rank.values()]
     covers_model = "grad" in whole_signals or _covers_model([items[-1] for items in by_rank.values()])
     row = dict.fromkeys(TABLES["steps"]) | merge_scalars(ranks, all_present) | _norm(tensors, covers_model)

@@ -59,6 +59,7 @@ class LateRead(NamedTuple):
     entries: list[int]
     witnesses: list[tuple[int, Scaled, Scaled]]
     reduced_by_hand: bool
+    assembled_by_hand: bool
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Draft:
     # Set once the step that this belongs to is known.
     step: int | None = None
     final: bool = False
+    lead: int | None = None
     ended_at: float | None = None
     span: tuple[Marker, Marker] | None = None
     measurements: list[Measurement] = field(default_factory=list)
@@ -75,7 +77,7 @@ class Draft:
     # By the module that was fed, with the moment at which it first was.
     tokens: dict[int, tuple[int, int]] = field(default_factory=dict)
     overflows: list[Reading] = field(default_factory=list)
-    rates: list[tuple[int, int, Reading]] = field(default_factory=list)
+    rates: list[tuple[int, int, Reading | None]] = field(default_factory=list)
     clips: list[ClipCall] = field(default_factory=list)
     logged: list[tuple[str, Reading, bool]] = field(default_factory=list)
     sample_ids: list[Reading] = field(default_factory=list)
@@ -83,7 +85,10 @@ class Draft:
     late_reads: list[LateRead] = field(default_factory=list)
 
     def is_empty(self) -> bool:
-        return not (self.span or self.measurements or self.logged or self.sample_ids)
+        return not (self.span or self.pending())
+
+    def pending(self) -> int:
+        return len(self.logged) + len(self.sample_ids) + len(self.measurements) + len(self.losses)
 
     def timed(self) -> bool:
         return self.span is None or all(marker.reached() for marker in self.span)
@@ -101,7 +106,7 @@ class Draft:
         """Only once every reading has its value."""
         assert self.step is not None
         frame = frames.StepFrame(process, sequence, self.step, self.ended_at or time.time(), self.final)
-        frame.signals = sorted(self.signals)
+        frame.signals, frame.lead = sorted(self.signals), self.lead
         if self.measurements:
             self._pack_records(frame)
         if self.losses and self.loss_is_readable:
@@ -111,7 +116,10 @@ class Draft:
         if self.span:
             frame.seconds = self.span[1].seconds_since(self.span[0])
             frame.skipped = any(flag.value.any() for flag in self.overflows)
-        frame.rates = [frames.Rate(group, size, float(rate.value[0])) for group, size, rate in self.rates]
+        frame.rates = [
+            frames.Rate(group, size, None if rate is None else float(rate.value[0]))
+            for group, size, rate in self.rates
+        ]
         frame.clips = [
             frames.Clip(threshold, None if norm is None else float(norm.value[0]), shard, shards)
             for threshold, norm, shard, shards in self.clips
@@ -119,9 +127,9 @@ class Draft:
         frame.logged = self._logged_totals()
         frame.sample_ids = [item for ids in self.sample_ids for item in ids.value.tolist()]
         frame.summands = [frames.Summand(*term[:3], _packed(term.result)) for term in self.terms]
-        for entries, witnesses, by_hand in self.late_reads:
+        for entries, witnesses, *by_hand in self.late_reads:
             packed = [frames.Witness(entry, _packed(old), _packed(new)) for entry, old, new in witnesses]
-            frame.late_reads.append(frames.LateRead(frames.pack_entry_ids(entries), packed, by_hand))
+            frame.late_reads.append(frames.LateRead(frames.pack_entry_ids(entries), packed, *by_hand))
         return frame
 
     def _pack_records(self, frame: frames.StepFrame) -> None:

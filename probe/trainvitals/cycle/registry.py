@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.nn import Module
@@ -16,9 +17,12 @@ from trainvitals.layouts.holding import Holding
 from trainvitals.layouts.survey import Declared, Survey, survey, synchronises
 from trainvitals.layouts.world import rank_and_world_size
 from trainvitals.protocol.frames import Place
-from trainvitals.structure.search import find_roots
+from trainvitals.structure.search import find_roots, parameter_ids
 from trainvitals.structure.sites import Site, mark_out
 from trainvitals.structure.tree import plain_tree
+
+_FREE_SEARCHES = 16
+_MAX_STRANGERS = 1 << 16
 
 
 class Registry:
@@ -34,8 +38,11 @@ class Registry:
         self.device = torch.device("cpu")
         self._keep_unreduced = keep_unreduced
         self._on_death = on_death
-        self._serials = 0
+        self._serials = self._searches = 0
         self._declared: dict[int, tuple[weakref.ref[Module], Declared]] = {}
+        # By their module, with which they must die.
+        self._frozen: dict[int, tuple[weakref.ref[Module], list[Holding]]] = {}
+        self._strangers: set[int] = set()
         self._roots: list[weakref.ref[Module]] = []
         self._data_parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._switches: weakref.WeakSet[Module] = weakref.WeakSet()
@@ -83,6 +90,24 @@ class Registry:
         ):
             self.refresh()
 
+    def frozen(self) -> list[Holding]:
+        """The models' parameters that no optimizer has."""
+        return [holding for _, holdings in list(self._frozen.values()) for holding in holdings]
+
+    def meet(self, called: Module) -> None:
+        """A module's call is the best hint at the model, but not that of a transform or a frozen encoder."""
+        if id(called) in self._strangers:
+            return
+        held = parameter_ids(called)
+        if self._declared or any(
+            id(it) in held for _, optimizer in self.live() for it in parameters_of(optimizer)
+        ):
+            self.refresh(called)
+        elif len(self._strangers) < _MAX_STRANGERS:
+            self._strangers.update(map(id, called.modules()))
+        else:
+            self.refresh()
+
     def refresh(self, called: Module | None = None) -> None:
         self.stale = False
         live = self.live()
@@ -92,14 +117,20 @@ class Registry:
         self.named.clear()
         self._modules.clear()
         self._roots = [weakref.ref(found.tree.layers[0]) for found, _ in surveys]
+        self._frozen.clear()
+        self._strangers.clear()
+        claimed: set[object] = set()
         for (found, declared), prefix in zip(surveys, _prefixes(surveys), strict=True):
             self._switches.update(found.switches)
+            # Two models may share a part.
+            found.holdings = [held for held in found.holdings if (id(held.tensor), held.span) not in claimed]
+            claimed.update((id(held.tensor), held.span) for held in found.holdings)
+            self._keep_frozen(found, wanted)
             for module, site in mark_out(found, prefix, declared.stage):
                 self._watch(module, site)
         holdings = [holding for found, _ in surveys for holding in found.holdings]
-        frozen = [holding for holding in holdings if id(holding.tensor) not in wanted]
         holdings += _unnamed(live, {id(holding.tensor) for holding in holdings})
-        self._share_out(live, holdings, frozen)
+        self._share_out(live, holdings)
         if self._keep_unreduced:
             unreduced = {key: value for found, _ in surveys for key, value in found.unreduced.items()}
             for trainee, _ in live:
@@ -114,7 +145,10 @@ class Registry:
         unclaimed = wanted - {id(holding.tensor) for found, _ in surveys for holding in found.holdings}
         if unclaimed:
             likely = [reference() for reference in self._roots] + [called]
-            for root in find_roots(unclaimed, [item for item in likely if item is not None]):
+            # A script that makes an optimizer per iteration must not pay for a search of the heap each time.
+            self._searches += 1
+            thorough = self._searches <= _FREE_SEARCHES or self._searches.bit_count() == 1
+            for root in find_roots(unclaimed, [item for item in likely if item is not None], thorough):
                 declared = Declared()
                 surveys.append((survey(self._outermost(root), declared), declared))
         return surveys
@@ -123,17 +157,24 @@ class Registry:
         wrappers = (wrapper for wrapper in self._data_parallel if wrapper is not model)
         return next((item for item in wrappers if any(model is it for it in plain_tree(item).layers)), model)
 
+    def _keep_frozen(self, found: Survey, wanted: set[int]) -> None:
+        owners = {node.name: node.module for node in found.tree.walk()}
+        for holding in found.holdings:
+            if id(holding.tensor) not in wanted:
+                owner = owners.get(holding.name.rpartition(".")[0], found.tree.module)
+                forget = partial(self._frozen.pop, id(owner))
+                self._frozen.setdefault(id(owner), (weakref.ref(owner, forget), []))[1].append(holding)
+
     def _watch(self, module: Module, site: Site) -> None:
         key = id(module)
         self.sites[key] = self.named[site.stage, site.name] = site
         self._modules[key] = weakref.ref(module, lambda _: self.sites.pop(key, None))
 
-    def _share_out(
-        self, live: list[tuple[Trainee, Optimizer]], holdings: list[Holding], frozen: list[Holding]
-    ) -> None:
+    def _share_out(self, live: list[tuple[Trainee, Optimizer]], holdings: list[Holding]) -> None:
         positions: dict[int, list[int]] = {}
         for position, holding in enumerate(holdings):
             positions.setdefault(id(holding.tensor), []).append(position)
+        owners = Counter(id(tensor) for _, optimizer in live for tensor in parameters_of(optimizer))
         for trainee, optimizer in live:
             groups = [
                 [position for tensor in group["params"] for position in positions.get(id(tensor), ())]
@@ -143,7 +184,7 @@ class Registry:
             trainee.holdings = [holdings[position] for position in sorted(set().union(*groups))]
             trainee.group_elements = [sum(holdings[at].elements for at in group) for group in groups]
             trainee.reduced = all(holding.reduced for holding in trainee.holdings)
-            trainee.frozen = frozen
+            trainee.shares_parameters = any(owners[key] > 1 for key in trainee.parameter_ids)
             trainee.entries, trainee.usual_entries = {}, {}
 
     def _locate(self, surveys: list[tuple[Survey, Declared]], trained: list[Holding]) -> None:

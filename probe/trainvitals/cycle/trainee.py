@@ -23,16 +23,15 @@ class Trainee:
     parameter_ids: list[int] = field(default_factory=list)
     # In the model's order.
     holdings: list[Holding] = field(default_factory=list)
-    # The same models' parameters that no optimizer has.
-    frozen: list[Holding] = field(default_factory=list)
     unreduced: dict[Holding, Unreduced] = field(default_factory=dict)
     group_elements: list[int] = field(default_factory=list)
     # Whether backward leaves all its gradients as the optimizer will get them, but for clipping.
     reduced: bool = False
-    # Manifest ids by signal and holding.
-    entries: dict[str, dict[Holding, int]] = field(default_factory=dict)
+    # Manifest ids by signal and by the id of a holding, until the next survey.
+    entries: dict[str, dict[int, int]] = field(default_factory=dict)
     # By signal: the holdings last measured without exception, and their ids.
     usual_entries: dict[str, tuple[list[Holding], list[int]]] = field(default_factory=dict)
+    shares_parameters: bool = False
     has_stepped: bool = False
     # Stepped only from inside another optimizer's step, which speaks for it.
     nested: bool = False

@@ -32,6 +32,6 @@ class _Regrouped:
 
 def regroup(optimizer: Optimizer, groups_of: Callable[[Any], Groups]) -> None:
     """From now on the probe sees `groups_of(optimizer)`, which must not keep the optimizer alive."""
-    trainee: Any = state.session.trainee_of(optimizer)
+    trainee: Any = state.session.roster.trainee_of(optimizer)
     trainee.optimizer = _Regrouped(trainee.optimizer, groups_of)
     state.session.registry.stale = True

@@ -24,7 +24,7 @@ def _created(_: None, result: object, container: Any, *_args: Any, **_kwargs: An
     # These two are stepped but update no weight, so the weights they list would be counted twice.
     regroup(container, (lambda _: []) if kind in ("EMA", "OptimizersInBackwardContainer") else _groups_of)
     for member in container.optimizers:
-        state.session.trainee_of(member).nested = kind != "OptimizersInBackwardContainer"
+        state.session.roster.trainee_of(member).nested = kind != "OptimizersInBackwardContainer"
 
 
 def _groups_of(container: Any) -> Groups:

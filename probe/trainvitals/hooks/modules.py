@@ -59,7 +59,7 @@ def install() -> None:
 def _discover(called: Module) -> None:
     # In the middle of a forward, FSDP has swapped the parameters.
     if state.session.activations.thread.visit is None and not private.in_backward():
-        state.session.registry.refresh(called)
+        state.session.registry.meet(called)
 
 
 def _wrapped(_: None, result: object, wrapper: DistributedDataParallel, *_args: Any, **_kwargs: Any) -> None:

@@ -69,9 +69,7 @@ TABLES: dict[str, dict[str, Column]] = {
             "Sum of the scalars given to `backward`, loss scale removed, averaged over data-parallel ranks.",
         ),
         "grad_norm": Column("float", "The whole model's: accumulated, reduced, unscaled, before clipping."),
-        "reported_grad_norm": Column(
-            "float", "What the job's clipper returned (its first call, if several)."
-        ),
+        "reported_grad_norm": Column("float", "What the job's clipper returned. Empty if its calls differ."),
         "clip_threshold": Column("float", "What that clipper was given."),
         "clipped": Column("bool", "Whether it shrank the gradients."),
         "lr": Column("float", "Learning rate of the largest parameter group; the others are `lr/N`."),
@@ -81,7 +79,7 @@ TABLES: dict[str, dict[str, Column]] = {
         ),
         "tokens_per_second": Column("float", "`tokens` over `step_seconds`."),
         "step_seconds": Column("float", "From the end of the step before, averaged over ranks."),
-        "skipped": Column("bool", "Loss scaling found an overflow and left the weights alone."),
+        "skipped": Column("bool", "Loss scaling, or the script after clipping, left the weights alone."),
         "missing_ranks": Column("list", "Ranks that this row lacks."),
         "partial_loss": Column("float", "Where `loss` is unknown: the mean over the ranks that were heard."),
         "partial_grad_norm": Column("float", "Where `grad_norm` is unknown: the norm of the shards heard."),

@@ -67,6 +67,8 @@ class Identity(Struct, frozen=True):
     joined: Timestamp
     interval: Annotated[int, Meta(ge=1, le=MAX_STEP)]
     step_source: StepSource
+    # Steps before this one were numbered by a guess, whatever the source is now.
+    numbered_from: Natural = 0
     # Set by `trainvitals run`, so that it can tell its own ranks on a shared daemon.
     ticket: Name = ""
 
@@ -99,7 +101,8 @@ class Greeting(Struct, tag=True):
 class Rate(NamedTuple):
     group: Natural
     elements: Natural
-    value: float
+    # None for a group whose optimizer did not step.
+    value: float | None
 
 
 class Clip(NamedTuple):
@@ -139,6 +142,8 @@ class LateRead(NamedTuple):
     entries: bytes
     witnesses: list[Witness]
     reduced_by_hand: bool
+    # Gradients were cleared between backward calls, so they need not resemble the last one's.
+    assembled_by_hand: bool = False
 
 
 class StepFrame(Struct, tag=True, omit_defaults=True):
@@ -161,6 +166,8 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     seconds: float | None = None
     # None in a frame that no optimizer step ended.
     skipped: bool | None = None
+    # Which optimizer sets the pace. Another one means another phase of training.
+    lead: Natural | None = None
     rates: list[Rate] = []
     clips: list[Clip] = []
     logged: Annotated[dict[Name, Logged], Meta(max_length=MAX_LOGGED_NAMES)] = {}

@@ -69,21 +69,26 @@ class Activations:
         # The forward that backward is now passing through.
         self.in_backward = Visit(None, reached=True)
         self._trains_in_eval_mode = True
+        # Whether each forward since the last counted backward looked like training.
+        self._forwards: set[bool] = set()
+        self._after_evaluation = False
 
     @guarded(PART)
     def enter(self, site: Site, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
         """For an outermost call. The caller keeps the result in `thread.visit` until it returns."""
         if not (module.training and torch.is_grad_enabled()):
             self._session.poll()
-        if (
-            not torch.is_grad_enabled()
-            or private.in_backward()
-            or self._session.muted
-            or private.is_tracing()
-        ):
+        if private.in_backward() or self._session.muted or private.is_tracing():
             return IGNORED
         # Validation that forgot no_grad must not claim the step's late logs.
-        if module.training or self._trains_in_eval_mode:
+        trains = torch.is_grad_enabled() and (module.training or self._trains_in_eval_mode)
+        if trains and not self._session.follows_thread():
+            return IGNORED
+        self._after_evaluation = not trains
+        if not torch.is_grad_enabled():
+            return IGNORED
+        self._forwards.add(trains)
+        if trains:
             self._session.begin("forward")
         return Visit(site, module.training, next_moment(), token_count(args, kwargs))
 
@@ -110,22 +115,35 @@ class Activations:
     @guarded("tap")
     def tap(self, name: str, tensor: Tensor) -> None:
         visit = self.thread.visit
-        if visit is None and torch.is_grad_enabled() and not (private.in_backward() or self._session.muted):
-            visit = Visit(None, training=not self._trains_in_eval_mode)
-            self.observe(self.tap_site(name), visit, tensor)
-            if tensor.grad_fn is None:
-                self._session.current_draft().measurements += visit.measurements
-            else:
-                tensor.grad_fn.register_prehook(partial(self._reached, visit))
-        elif visit is not None and visit is not IGNORED:
-            self.observe(self.tap_site(name), visit, tensor)
+        if visit is not None:
+            if visit is not IGNORED:
+                self.observe(self.tap_site(name), visit, tensor)
+        elif self._values and not (self._after_evaluation or self._session.muted or private.in_backward()):
+            measurement = self.measure("activation", self.tap_site(name), NO_CYCLE, tensor)
+            self._session.current_draft().measurements.append(measurement)
 
     def tap_site(self, name: str) -> Site:
         if name not in self._taps:
-            self._taps[name] = Site(str(name), Role.TAP, stage=self._session.registry.place.stages[0])
+            registry = self._session.registry
+            stage = registry.place.stages[0]
+            module = registry.named.get((stage, name))
+            shown = f"tap/{name}" if module and module.role in (Role.BLOCK, Role.PART) else str(name)
+            self._taps[name] = Site(shown, Role.TAP, stage=stage)
         return self._taps[name]
 
+    def is_evaluation(self) -> bool:
+        """Attacks and saliency maps call backward on a model in eval mode."""
+        return self._forwards == {False}
+
+    def no_backward_counted(self) -> None:
+        """An optimizer has stepped all the same, so what looked like evaluation was training."""
+        if self.is_evaluation():
+            self._trains_in_eval_mode = True
+            self._forwards.clear()
+
     def before_backward(self) -> None:
+        self._after_evaluation = False
+        self._forwards.clear()
         self._graphless.clear()
         self._seen.clear()
         self.in_backward, self._loose = self._loose or Visit(None, reached=True), None

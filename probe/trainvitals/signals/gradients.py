@@ -29,7 +29,10 @@ class _Progress:
     """One optimizer's, since it last stepped."""
 
     expected_backwards: int = 1
-    expects_clipper: bool = False
+    # In a row, up to the last one.
+    clipped_steps: int = 0
+    was_cleared: bool = False
+    had_gradient: Holding | None = None
     backwards: int = 0
     at_clipper: bool = False
     taken: Taken | None = None
@@ -41,14 +44,30 @@ class Gradients:
         self._meter = meter
         self._progress: weakref.WeakKeyDictionary[Trainee, _Progress] = weakref.WeakKeyDictionary()
 
+    def keep_only(self, active: list[Trainee]) -> None:
+        """What was read for an idle optimizer would be stale by the time it steps."""
+        for trainee in [trainee for trainee in self._progress if trainee not in active]:
+            del self._progress[trainee]
+
+    @guarded("grad")
+    def before_backward(self, trainee: Trainee) -> bool:
+        """Whether the script has cleared what an earlier backward of this step left."""
+        progress = self._of(trainee)
+        cleared = progress.had_gradient is not None and progress.had_gradient.current_gradient() is None
+        progress.was_cleared |= cleared
+        return cleared
+
     @guarded("grad")
     def after_backward(self, trainee: Trainee, scale: Reading | None, reduced: bool) -> None:
         progress = self._of(trainee)
         progress.backwards += 1
         progress.at_clipper, progress.taken, progress.witnesses = False, None, []
-        if progress.expects_clipper:
+        with_gradient = (held for held in reversed(trainee.holdings) if held.current_gradient() is not None)
+        progress.had_gradient = next(with_gradient, None)
+        # Some scripts call the clipper only now and then, for the norm that it returns.
+        if progress.clipped_steps > 1:
             return
-        if reduced and progress.backwards >= progress.expected_backwards:
+        if reduced and not progress.was_cleared and progress.backwards >= progress.expected_backwards:
             taken = self._take(trainee, scale)
             # Some loops hand gradients to the optimizer's own copies only later.
             progress.taken = taken if taken.measurement.entries else None
@@ -66,7 +85,8 @@ class Gradients:
     @guarded("grad")
     def before_step(self, trainee: Trainee, scale: Reading | None) -> tuple[Taken, LateRead | None]:
         progress = self._of(trainee)
-        self._progress[trainee] = _Progress(max(progress.backwards, 1), progress.at_clipper)
+        clipped_steps = progress.clipped_steps + 1 if progress.at_clipper else 0
+        self._progress[trainee] = _Progress(max(progress.backwards, 1), clipped_steps)
         if progress.taken is not None:
             return progress.taken, None
         taken = self._take(trainee, scale)
@@ -76,7 +96,9 @@ class Gradients:
             if _length(after := _sample(holding)) == _length(before.reading)
         ]
         entries = taken.measurement.entries + [term.entry for term in taken.terms]
-        return taken, LateRead(entries, witnesses, not trainee.reduced) if witnesses else None
+        return taken, LateRead(
+            entries, witnesses, not trainee.reduced, progress.was_cleared
+        ) if witnesses else None
 
     def _of(self, trainee: Trainee) -> _Progress:
         return self._progress.setdefault(trainee, _Progress())
@@ -84,7 +106,9 @@ class Gradients:
     def _take(self, trainee: Trainee, scale: Reading | None) -> Taken:
         # Backward reaches the last parameters first.
         holdings = trainee.holdings[::-1]
-        return self._meter.take("grad", trainee, holdings, [held.current_gradient() for held in holdings], scale)
+        return self._meter.take(
+            "grad", trainee, holdings, [held.current_gradient() for held in holdings], scale
+        )
 
 
 def add_gradients(draft: Draft, taken: Taken, late_read: LateRead | None) -> None:

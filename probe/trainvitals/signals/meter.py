@@ -53,9 +53,9 @@ class Meter:
         for holding, tensor in zip(holdings, tensors, strict=True):
             if tensor is None or holding.silent:
                 continue
-            entry = known.get(holding)
+            entry = known.get(id(holding))
             if entry is None:
-                entry = known[holding] = self.manifest.id_of(holding.entry(signal))
+                entry = known[id(holding)] = self.manifest.id_of(holding.entry(signal))
             local: Tensor | None = tensor
             if type(tensor) not in dtensor.PLAIN_TYPES:
                 local = dtensor.local(tensor)
@@ -71,7 +71,8 @@ class Meter:
                         local = None
             entries.append(entry)
             local_tensors.append(local)
-        if all_plain and len(entries) == len(holdings):
+        # Frozen weights must not be kept alive from here.
+        if all_plain and len(entries) == len(holdings) == len(trainee.holdings):
             trainee.usual_entries[signal] = holdings, entries
         return Taken(signal, Measurement(entries, Scaled(self.summarise(local_tensors), scale)), terms)
 

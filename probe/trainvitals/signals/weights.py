@@ -21,8 +21,8 @@ _COUNTERS = ("step", "eta", "mu", "mu_product")
 
 
 @guarded("param")
-def measure_weights(meter: Meter, trainee: Trainee, with_frozen: bool, draft: Draft) -> None:
-    holdings = trainee.holdings + trainee.frozen if with_frozen else trainee.holdings
+def measure_weights(meter: Meter, trainee: Trainee, frozen: list[Holding], draft: Draft) -> None:
+    holdings = trainee.holdings + frozen
     meter.take("param", trainee, holdings, [held.cut(held.tensor) for held in holdings]).add_to(draft)
 
 
@@ -37,7 +37,9 @@ def measure_state(
     draft.signals.update(signals.intersection(_ADAM))
     for key in dict.fromkeys(itertools.chain.from_iterable(states)):
         if key not in _COUNTERS and (key if key in _ADAM else "exp_avg") in signals:
-            tensors = [_part(state.get(key), held) for held, state in zip(trainee.holdings, states, strict=True)]
+            tensors = [
+                _part(state.get(key), held) for held, state in zip(trainee.holdings, states, strict=True)
+            ]
             if any(tensor is not None for tensor in tensors):
                 meter.take(_signal_name(key), trainee, trainee.holdings, tensors).add_to(draft)
 

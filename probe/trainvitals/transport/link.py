@@ -24,6 +24,7 @@ class Link:
         self._pointer = frames.encode(frames.Pointer(process))
         self._answered = self._daemon_reads_ring = self._dismissed = False
         self._greeted_at: int | None = None
+        self.farewell_at: float | None = None
         self.ring = None
         if (socket := endpoint.socket_path(address)) is not None:
             endpoint.prepare_folder(socket)
@@ -49,19 +50,26 @@ class Link:
         in_ring = self.ring is not None and self.ring.append(data)
         if isinstance(frame, frames.Greeting):
             self._greeted_at = self.ring.end if self.ring else 0
+        elif isinstance(frame, frames.Farewell):
+            self.farewell_at = time.monotonic()
         # A full queue drops the message; the daemon finds it in the ring, or counts the gap.
         with contextlib.suppress(zmq.Again):
             self._socket.send(self._pointer if in_ring and self._daemon_reads_ring else data, zmq.DONTWAIT)
 
-    def close(self) -> None:
-        """Follows the farewell. Waits briefly if the socket holds the only copy of the last frames."""
-        if self.ring is None or (self._answered and not self._daemon_reads_ring):
-            # Lingering is not enough: a busy daemon discards what it has not read once the sender hangs up.
-            deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-            while not self._dismissed and time.monotonic() < deadline:
-                self._socket.poll(20)
-                self._listen()
-        self._socket.close(linger=_LINGER_MILLISECONDS)
+    def can_close(self) -> bool:
+        """Whether the last frames are safe, or have had their time.
+
+        Lingering is not enough: a busy daemon discards what it has not read once the sender hangs up.
+        """
+        self._listen()
+        in_ring = self.ring is not None and (self._daemon_reads_ring or not self._answered)
+        overdue = self.farewell_at is None or time.monotonic() - self.farewell_at > _EXIT_WAIT_SECONDS
+        return in_ring or self._dismissed or overdue
+
+    def close(self, patient: bool = True) -> None:
+        while patient and not self.can_close():
+            self._socket.poll(20)
+        self._socket.close(linger=_LINGER_MILLISECONDS * patient)
         self._context.term()
         self.abandon()
 

@@ -36,8 +36,10 @@ class Outbox:
     def post(self, draft: Draft, place: frames.Place, step_source: frames.StepSource) -> None:
         if self._identity is None:
             self._identity = identify(self._settings, step_source, self.rollbacks)
-        elif step_source != self._identity.step_source:
-            self._identity = msgspec.structs.replace(self._identity, step_source=step_source)
+        elif self._identity.step_source == "guess" != step_source and draft.span:
+            self._identity = msgspec.structs.replace(
+                self._identity, step_source=step_source, numbered_from=draft.step
+            )
         self._place = place
         self.waiting.append((draft, Transfer(draft.readings)))
         self.send_arrived()
@@ -53,8 +55,19 @@ class Outbox:
         if self._link is not None and self._link.ring is not None:
             self._link.ring.mark(step, phase)
 
-    def close(self) -> None:
-        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    def wind_down(self) -> bool:
+        """Ends the attempt a little further on each call, never waiting. True once it is closed."""
+        self.send_arrived()
+        if self.waiting:
+            return False
+        self._say_farewell()
+        if self._link is not None and not self._link.can_close():
+            return False
+        self.close(patient=False)
+        return True
+
+    def close(self, patient: bool = True) -> None:
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS * patient
         self.send_arrived()
         while self.waiting and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -62,14 +75,18 @@ class Outbox:
         # Skipping their numbers lets the daemon count the frames that a stuck device kept.
         self._sequence += len(self.waiting)
         self.waiting.clear()
+        self._say_farewell()
         if self._link is not None:
-            self._greet().send(frames.Farewell(self._process, self._next_sequence()))
-            self._link.close()
+            self._link.close(patient)
             self._link = None
 
     def abandon(self) -> None:
         if self._link is not None:
             self._link.abandon()
+
+    def _say_farewell(self) -> None:
+        if self._link is not None and self._link.farewell_at is None:
+            self._greet().send(frames.Farewell(self._process, self._next_sequence()))
 
     def _greet(self) -> Link:
         assert self._identity is not None

@@ -1,5 +1,7 @@
 """The session's way out. A job that goes back to an earlier step gets a new outbox, as a new attempt."""
 
+import threading
+
 from trainvitals.boundary import guarded
 from trainvitals.cycle.draft import Draft
 from trainvitals.protocol.frames import Place, StepSource
@@ -14,35 +16,41 @@ class Sender:
     def __init__(self, settings: Settings, manifest: Manifest) -> None:
         self._settings = settings
         self._manifest = manifest
-        self._outboxes = [Outbox(settings, manifest)]
+        self._outbox = Outbox(settings, manifest)
+        self._earlier: list[Outbox] = []
+        # Scripts log and evaluate on other threads, and a ZeroMQ socket is not thread-safe.
+        self._lock = threading.RLock()
 
     @guarded(PART)
     def post(self, draft: Draft, place: Place, step_source: StepSource) -> None:
-        self._outboxes[-1].post(draft, place, step_source)
+        with self._lock:
+            self._outbox.post(draft, place, step_source)
 
     def poll(self) -> None:
-        if len(self._outboxes) > 1 or self._outboxes[0].waiting:
+        if self._earlier or self._outbox.waiting:
             self._send_arrived()
 
     @guarded(PART)
     def mark(self, step: int, phase: str) -> None:
-        self._outboxes[-1].mark(step, phase)
+        self._outbox.mark(step, phase)
 
     def begin_attempt(self) -> None:
-        self._outboxes.append(Outbox(self._settings, self._manifest, self._outboxes[-1].rollbacks + 1))
+        self._earlier.append(self._outbox)
+        self._outbox = Outbox(self._settings, self._manifest, self._outbox.rollbacks + 1)
 
     @guarded(PART)
     def close(self) -> None:
-        for outbox in self._outboxes:
-            outbox.close()
+        with self._lock:
+            self._outbox.close()
+            for outbox in self._earlier:
+                outbox.close(patient=False)
 
     def abandon(self) -> None:
-        for outbox in self._outboxes:
+        for outbox in (*self._earlier, self._outbox):
             outbox.abandon()
 
     @guarded(PART)
     def _send_arrived(self) -> None:
-        for outbox in self._outboxes:
-            outbox.send_arrived()
-        while len(self._outboxes) > 1 and not self._outboxes[0].waiting:
-            self._outboxes.pop(0).close()
+        with self._lock:
+            self._earlier = [outbox for outbox in self._earlier if not outbox.wind_down()]
+            self._outbox.send_arrived()
