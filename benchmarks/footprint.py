@@ -80,7 +80,7 @@ def main():
         paths = {"fused": fused, "portable": fused | {"TRAINVITALS_FUSED": "0"}}
         try:
             print("\nfootprint")
-            rounds = np.array([[start_up(**each) for each in ({}, *paths.values())] for _ in range(10)][1:])
+            rounds = np.array([[start_up(**each) for each in ({}, *paths.values())] for _ in range(8)][1:])
             bare = np.array(json.loads(call(f"train({STEPS})")[1]))
             for column, (label, variables) in enumerate(paths.items(), 1):
                 low, median, high = np.percentile(rounds[:, column] - rounds[:, 0], [25, 50, 75])

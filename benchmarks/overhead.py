@@ -100,7 +100,7 @@ def report(shape, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=CPU_SHAPES, help=", ".join(SHAPES))
-    parser.add_argument("--rounds", type=int, default=30, choices=range(INTERVAL, 10_000), metavar="N")
+    parser.add_argument("--rounds", type=int, default=15, choices=range(INTERVAL, 10_000), metavar="N")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument(

@@ -56,7 +56,7 @@ class Calls:
     def tap(self, name: str, tensor: Tensor) -> None:
         if not private.is_compiling():
             state.session.activations.tap(name, tensor)
-        elif self._taps_when_compiled and type(tensor) is Tensor and not torch.compiler.is_exporting():
+        elif self._taps_when_compiled and type(tensor) is Tensor and not private.is_exporting():
             torch.ops.trainvitals.value(tensor.detach(), f"#{name}")
 
     @guarded("set_step")

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
 is_compiling = torch.compiler.is_compiling
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
 dispatch_mode_count = torch._C._len_torch_dispatch_stack

@@ -4,6 +4,7 @@ Started with or without TRAINVITALS, so the ranks meet the probe just as a scrip
 """
 
 import atexit
+import faulthandler
 import importlib.util
 import json
 import os
@@ -21,7 +22,7 @@ import torch.distributed.tensor.parallel
 
 from tests.jobs.model import seed_everything
 
-TIMEOUT_SECONDS = 380
+TIMEOUT_SECONDS = int(os.environ.get("JOB_TIMEOUT_SECONDS", "380"))
 
 
 def run_rank(job, rank):
@@ -29,7 +30,7 @@ def run_rank(job, rank):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    signal.alarm(TIMEOUT_SECONDS)
+    faulthandler.dump_traceback_later(TIMEOUT_SECONDS, exit=True)
     os.chdir(folder)
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job["ranks"], "LOCAL_WORLD_SIZE": job["ranks"]}
     os.environ.update({key: str(value) for key, value in ranks.items()} if job["ranks"] > 1 else {})

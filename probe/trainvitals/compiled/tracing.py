@@ -58,7 +58,7 @@ def _patch(dynamo: Any) -> None:
 
 def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
     session = state.session
-    if tracer.output.export or torch.compiler.is_exporting() or (found := _find(tracer, module)) is None:
+    if tracer.output.export or private.is_exporting() or (found := _find(tracer, module)) is None:
         return result
     site, relative = found
     is_tuple = type(result) is variables.TupleVariable and bool(result.items)
