@@ -35,10 +35,15 @@ def train(steps):
 
 
 def count_operations(shape):
+    import torch
     from torch.profiler import profile
 
     from benchmarks.shapes import Job
 
+    if devices := sys.modules.get("trainvitals.devices"):
+        # Batches as large as an accelerator gets.
+        elements = devices.batch_elements(torch.device("cuda"))
+        devices.batch_elements = lambda _: elements
     job = Job(shape)
     job.step()
     with profile() as trace:

@@ -107,11 +107,13 @@ def main():
         "--only", nargs="+", metavar="LABEL", choices=list(CONTENDERS), help="contenders beside `bare`"
     )
     options = parser.parse_args()
-    labels = list(dict.fromkeys(["bare", *(options.only or CONTENDERS)]))
-    if "msprobe" in labels and importlib.util.find_spec("msprobe") is None:
+    chosen = list(dict.fromkeys(["bare", *(options.only or CONTENDERS)]))
+    if "msprobe" in chosen and importlib.util.find_spec("msprobe") is None:
         print("mindstudio-probe is not installed, so msprobe is left out")
-        labels.remove("msprobe")
+        chosen.remove("msprobe")
     for shape in options.shapes:
+        # msprobe would take most of the benchmark's time on this one shape.
+        labels = [label for label in chosen if options.only or (label, shape) != ("msprobe", "tiny-tensors")]
         with tempfile.TemporaryDirectory(prefix="tv") as name:
             daemon = DaemonProcess(Path(name))
             try:
