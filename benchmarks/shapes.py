@@ -97,7 +97,7 @@ SHAPES = {
     "embedding": Shape(partial(GPT, 2, 128, table=250_000), (4, 128)),
     "gpt2-124m": Shape(partial(GPT, 12, 768, 50304, tied=True), (16, 1024), micro_batches=4, autocast=True),
     "llama-1b": Shape(
-        partial(GPT, 16, 2048, 128256, gated=True, tied=True), (4, 2048), micro_batches=8, autocast=True
+        partial(GPT, 16, 2048, 128256, gated=True, tied=True), (2, 2048), torch.bfloat16, micro_batches=16
     ),
 }
 CPU_SHAPES = list(SHAPES)[:6]

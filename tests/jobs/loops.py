@@ -103,7 +103,7 @@ def adversarial(critic_steps):
             gradients, total = gradients + [p.grad for p in generator.parameters()], total + loss.item()
             for_generator.step()
         steps.append({"step": iteration + 1, "loss": total, "grad_norm": describe(*gradients)["norm"]})
-    return {"steps": steps}
+    return {"steps": steps, "state": state_of([*generator.parameters(), *critic.parameters()])}
 
 
 def line_search():
@@ -126,7 +126,7 @@ def line_search():
 
 def optimizer_in_backward():
     model, reference = GPT(), GPT()
-    optimizers = {parameter: torch.optim.SGD([parameter], 0.0) for parameter in model.parameters()}
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()}
 
     def apply(parameter):
         optimizers[parameter].step()
@@ -136,11 +136,12 @@ def optimizer_in_backward():
         parameter.register_post_accumulate_grad_hook(apply)
     steps = []
     for step in range(1, 4):
+        reference.load_state_dict(model.state_dict())
         loss_at(model, step).backward()
         loss = loss_at(reference, step)
         gradients = torch.autograd.grad(loss, list(reference.parameters()))
         steps.append({"step": step, "loss": loss.item(), "grad_norm": describe(*gradients)["norm"]})
-    return {"steps": steps}
+    return {"steps": steps, "state": state_of(model.parameters())}
 
 
 def resumable(checkpoint_file, steps, save_at=None, load=None):
@@ -159,6 +160,7 @@ def resumable(checkpoint_file, steps, save_at=None, load=None):
             torch.save(
                 {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, Path(checkpoint_file)
             )
+    return {"state": state_of(model.parameters())}
 
 
 def second_phase():

@@ -115,6 +115,7 @@ def test_two_models_with_an_optimizer_each_share_a_step(lab, critic_steps):
         name for step, signal, name in rows if (step, signal) == (3, "grad")
     }
     assert rows[3, "activation", "Critic/2"]["count"] == 3 * 5
+    assert_unharmed(probed, lab.bare("loops.adversarial", critic_steps=critic_steps))
 
 
 def test_line_search_reports_its_first_evaluation(lab):
@@ -126,7 +127,9 @@ def test_line_search_reports_its_first_evaluation(lab):
 
 def test_optimizers_that_step_inside_backward(lab):
     probed = lab.probed("loops.optimizer_in_backward")
+
     assert_steps(probed, probed.results[0], columns=SEEN)
+    assert_unharmed(probed, lab.bare("loops.optimizer_in_backward"))
 
 
 def test_new_optimizer_carries_the_count_on(lab):
@@ -175,6 +178,17 @@ def test_resume_hides_only_steps_known_to_be_run_again(lab, folder, load, shown)
     chunks = resumed.run.chunks("tensors")
     assert sorted({key for chunk in chunks for key in chunk["attempt", "step"].rows()}) == shown
     assert len(Run(resumed.run.folder, all_attempts=True).rows("steps")) == 7
+
+
+def test_resumed_run_equals_an_unbroken_one(lab, folder):
+    job = {"checkpoint_file": str(folder / "saved.pt")}
+    lab.probed("loops.resumable", steps=[1, 2], save_at=2, **job)
+    resumed = lab.probed("loops.resumable", steps=[3, 4], load="all", **job)
+    reference = expected(clip="none")
+
+    assert_steps(resumed, {"steps": reference["steps"][2:]})
+    assert_tensors(resumed.tensors(), {key: row for key, row in reference["tensors"].items() if key[0] > 2})
+    assert_unharmed(resumed, lab.bare("loops.resumable", steps=[1, 2, 3, 4], **job))
 
 
 def test_periodic_signals_and_rows_follow_the_interval(lab):
