@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.merge.scalars import Row
@@ -58,6 +58,9 @@ def use_log_scale(axes: Axes, values: Floats) -> None:
     positive = values[np.isfinite(values) & (values > 0)]
     if len(positive) and positive.max() > 10 * positive.min():
         axes.set_yscale("log", nonpositive="mask")
+        # Whole decades alone can leave a narrow range with a single label.
+        if positive.max() < 1000 * positive.min():
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
 
