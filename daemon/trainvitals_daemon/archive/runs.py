@@ -16,6 +16,8 @@ from trainvitals_daemon.archive.format import AttemptFile
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.text import printable
 
+_UNSAFE = re.compile(r"^[.-]|[^\w.-]")
+
 
 class Assignment(NamedTuple):
     run: str
@@ -36,7 +38,7 @@ def check_writable(archive: Path) -> None:
 
 def folder_name(run: str) -> str:
     """One harmless path component. Names that had to be changed stay distinct."""
-    safe = re.sub(r"^[.-]|[^\w.-]", "_", run).encode()[:200].decode(errors="ignore")
+    safe = _UNSAFE.sub("_", run).encode()[:200].decode(errors="ignore")
     return safe if safe == run != "" else f"{safe}-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
 
 
@@ -85,7 +87,7 @@ def update_step_source(assignment: Assignment, identity: Identity) -> None:
 
 
 def _invent_name(archive: Path, identity: Identity, fresh: bool) -> str:
-    stem, mark = re.sub(r"^[.-]|[^\w.-]", "_", identity.run)[:40], identity.launch[:4]
+    stem, mark = _UNSAFE.sub("_", identity.run)[:40], identity.launch[:4]
     for folder in () if fresh else archive.glob(f"{stem}-*-{mark}"):
         with contextlib.suppress(UserError):
             if any(same_launch(record, identity) for record in format.read_attempts(folder)):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from trainvitals import private
 from trainvitals.boundary import guarded
+from trainvitals.compiled.tracing import PART
 from trainvitals.hooks import state
 from trainvitals.protocol.frames import NO_CYCLE, NO_STAGE
 from trainvitals.signals.activations import IGNORED, Visit
 from trainvitals.structure.sites import Role, Site
 
-PART = "compiled regions"
 # A path starts with one of these: from the model's root, from the block being called, or a tap's name.
 FROM_ROOT, FROM_BLOCK, TAP = "/", ".", "#"
 

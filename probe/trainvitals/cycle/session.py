@@ -172,8 +172,8 @@ class Session:
         # The device now has the most work queued, so finishing an earlier frame costs it least.
         self.poll()
         synchronised = self.registry.synchronises()
-        for trainee in self.roster.active():
-            if self._local_gradients:
+        if self._local_gradients:
+            for trainee in self.roster.active():
                 self._local_gradients.after_backward(trainee, synchronised)
         self.gradients_settled(final=synchronised and self.registry.place.stage_count == 1)
 

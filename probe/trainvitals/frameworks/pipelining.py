@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainvitals.hooks import patches, state
+from trainvitals.hooks.backward import after_backward
 
 PART = "pipelining"
 
@@ -14,7 +15,7 @@ def install() -> None:
 
 def _patch_stages(module: Any) -> None:
     patches.surround(module._PipelineStageBase, "__init__", PART, after=_created)
-    patches.surround(module._PipelineStageBase, "backward_maybe_with_nosync", PART, _before, _after)
+    patches.surround(module._PipelineStageBase, "backward_maybe_with_nosync", PART, _before, after_backward)
 
 
 def _patch_schedules(module: Any) -> None:
@@ -35,11 +36,6 @@ def _before(
     if backward_type == "input":
         return state.session.before_backward(bwd_kwargs["stage_output"], bwd_kwargs["output_grads"])
     return False
-
-
-def _after(entered: bool | None, *_args: Any, **_kwargs: Any) -> None:
-    if entered:
-        state.session.after_backward()
 
 
 def _stepped(*_args: Any, **_kwargs: Any) -> None:

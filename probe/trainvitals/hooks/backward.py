@@ -8,13 +8,13 @@ from trainvitals.hooks import patches, state
 
 
 def install() -> None:
-    patches.surround(torch.autograd, "backward", "backward", _before, _after)
+    patches.surround(torch.autograd, "backward", "backward", _before, after_backward)
 
 
 def _before(tensors: object = None, grad_tensors: object = None, *_args: Any, **_kwargs: Any) -> bool | None:
     return state.session.before_backward(tensors, grad_tensors)
 
 
-def _after(outermost: bool | None, *_args: Any, **_kwargs: Any) -> None:
+def after_backward(outermost: bool | None, *_args: Any, **_kwargs: Any) -> None:
     if outermost:
         state.session.after_backward()

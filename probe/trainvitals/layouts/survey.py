@@ -51,7 +51,6 @@ class Survey:
     tree: Node
     holdings: list[Holding] = field(default_factory=list)
     tensor_parallel: set[int] = field(default_factory=set)
-    data_parallel: list[DistributedDataParallel] = field(default_factory=list)
     # Wrappers that have a no_sync.
     switches: list[Module] = field(default_factory=list)
     unreduced: dict[Holding, Unreduced] = field(default_factory=dict)
@@ -64,7 +63,6 @@ def survey(root: Module, declared: Declared) -> Survey:
     found = Survey(tree, tensor_parallel=set(declared.tensor_parallel))
     nodes = {id(layer): node for node in found.tree.walk() for layer in node.layers}
     layers = [layer for node in found.tree.walk() for layer in node.layers]
-    found.data_parallel = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
     found.switches = [layer for layer in layers if not vars(layer).keys().isdisjoint(_SYNC_FLAGS)]
     packed = [item for layer in layers for item in fsdp1.packed_by(layer)]
     managed = {(id(owner), name): item for layer in layers for owner, name, item in fsdp2.managed_by(layer)}
@@ -116,7 +114,8 @@ def _add_tensor(
 def _apply(found: Survey, declared: Declared) -> None:
     rank, world_size = rank_and_world_size()
     alone = max(len(found.tensor_parallel), 1) * declared.stage_count >= world_size
-    averaged = {id(tensor) for wrapper in found.data_parallel for tensor in _averaged_by(wrapper)}
+    wrappers = (switch for switch in found.switches if isinstance(switch, DistributedDataParallel))
+    averaged = {id(tensor) for wrapper in wrappers for tensor in _averaged_by(wrapper)}
     for holding in found.holdings:
         holding.stage = declared.stage
         # DDP around tensor parallelism averages the local tensors, under other identities.

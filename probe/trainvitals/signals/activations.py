@@ -195,9 +195,10 @@ class Activations:
         """False outside a backward that trains, such as a saliency map's autograd.grad."""
         if not self._session.backward_trains():
             return False
-        if visit is not IGNORED:
-            self.in_backward = visit
-        if not visit.reached and visit is not IGNORED:
+        if visit is IGNORED:
+            return True
+        self.in_backward = visit
+        if not visit.reached:
             visit.reached = True
             self._trains_in_eval_mode = not visit.training
             draft = self._session.draft
