@@ -34,11 +34,31 @@ class FeedForward(nn.Module):
         )
 
 
+class Mixture(nn.Module):
+    """32 small experts, of which a token goes to 4."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.router = nn.Linear(width, 32, bias=False)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, 64), nn.Linear(64, width)) for _ in range(32)
+        )
+
+    def forward(self, hidden):
+        tokens = hidden.flatten(0, 1)
+        weights, chosen = self.router(tokens).softmax(-1).topk(4)
+        mixed = torch.zeros_like(tokens)
+        for index, expert in enumerate(self.experts):
+            rows, slots = torch.where(chosen == index)
+            mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, slots, None])
+        return mixed.view_as(hidden)
+
+
 class Block(nn.Module):
-    def __init__(self, width, gated):
+    def __init__(self, width, gated, routed):
         super().__init__()
         self.norm1, self.attn = nn.LayerNorm(width), Attention(width)
-        self.norm2, self.mlp = nn.LayerNorm(width), FeedForward(width, gated)
+        self.norm2, self.mlp = nn.LayerNorm(width), Mixture(width) if routed else FeedForward(width, gated)
 
     def forward(self, hidden):
         hidden = hidden + self.attn(self.norm1(hidden))
@@ -46,10 +66,10 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, layers, width, vocabulary=256, table=None, gated=False, tied=False):
+    def __init__(self, layers, width, vocabulary=256, table=None, gated=False, tied=False, routed=False):
         super().__init__()
         self.embed = nn.Embedding(table or vocabulary, width)
-        self.layers = nn.Sequential(*(Block(width, gated) for _ in range(layers)))
+        self.layers = nn.Sequential(*(Block(width, gated, routed) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
         if tied:
             self.embed.weight = self.head.weight
@@ -95,12 +115,13 @@ SHAPES = {
     "conv": Shape(ConvNet, (8, 3, 32, 32)),
     "tiny-tensors": Shape(partial(GPT, 250, 8), (2, 8)),
     "embedding": Shape(partial(GPT, 2, 128, table=250_000), (4, 128)),
+    "moe": Shape(partial(GPT, 4, 256, routed=True), (4, 256)),
     "gpt2-124m": Shape(partial(GPT, 12, 768, 50304, tied=True), (16, 1024), micro_batches=4, autocast=True),
     "llama-1b": Shape(
         partial(GPT, 16, 2048, 128256, gated=True, tied=True), (2, 2048), torch.bfloat16, micro_batches=16
     ),
 }
-CPU_SHAPES = list(SHAPES)[:6]
+CPU_SHAPES = list(SHAPES)[:7]
 
 
 class Job:

@@ -9,7 +9,9 @@ DEFAULTS = {
     "endpoint": "`/run/trainvitals/daemon.sock` if usable, else `/dev/shm/trainvitals-UID/daemon.sock`",
     "run": "from the launcher",
     "signals": "see below",
+    "histograms": "`adam_update:-1:1:30, adam_ratio:-1:1:30`",
 }
+SHARED = ("attempt", "partial", "revision")
 ABOUT = {
     "steps": "A row per step. Each logged name is a further column, or `logged/NAME` if the name is taken.",
     "tensors": "A row per tensor on every `interval`-th step and around an incident. Shards are merged, "
@@ -17,6 +19,18 @@ ABOUT = {
     "A tensor that lacks a shard has an empty row.",
     "partial_tensors": "The columns of `tensors`, over the ranks heard, for each row empty there.",
     "grad_local": "The columns of `tensors`, and `rank`.",
+    "micro_batches": "The columns of `tensors`, and `micro_batch`: activations per forward, if asked for.",
+    "stacks": "A row per stack, part and cycle, and one that pools the cycles.",
+    "cycles": "A row per part that runs more than once in a forward, and one per stack and kind of part.",
+    "groups": "A row per block, per part of it, and per glob in the setting `groups`.",
+    "experts": "On every step, a row per router and cycle, and one that pools the cycles.",
+    "collapse": "A row per part and cycle, averaged over ranks. The pooled row is the mean over cycles too.",
+    "scalars": "A row per tiny learnable parameter.",
+    "direction": "A row per parameter that has a momentum.",
+    "histograms": "A row per tensor and histogram.",
+    "attention": "A row per attention module and cycle, and one that pools the cycles.",
+    "spectrum": "A row per matrix that a rank holds whole.",
+    "collectives": "A row per call and rank.",
     "ranks": "A row per rank, on the same steps as `tensors`.",
     "alerts": "A row per incident.",
 }
@@ -47,14 +61,18 @@ def sections():
         (f"`{name}`", item.help, item.when, "on" if item.default else "off") for name, item in SIGNALS.items()
     ]
     yield table(("Signal", "Of what", "When", "Default"), rows)
-    yield "## Tables\n\nWhat could not be seen is empty, never 0."
+    yield "## Tables\n\nWhat could not be seen is empty, never 0. These columns mean the same everywhere:"
+    yield table(("Column", "Meaning"), [(f"`{key}`", TABLES["experts"][key].help) for key in SHARED])
     for name, columns in TABLES.items():
         yield f"### `{name}`\n\n{ABOUT[name]}"
-        if name not in ("partial_tensors", "grad_local"):
-            yield table(("Column", "Meaning"), [(f"`{key}`", column.help) for key, column in columns.items()])
+        own = {key: column for key, column in columns.items() if key not in SHARED}
+        if name not in ("partial_tensors", "grad_local", "micro_batches"):
+            yield table(("Column", "Meaning"), [(f"`{key}`", column.help) for key, column in own.items()])
     yield (
         "## Metrics\n\nAn unknown value has no series. A finished run's series go after 2 minutes. "
-        "The per-layer metrics keep the 256 largest values of a run."
+        "A metric with a series per layer or tensor keeps a run's worst 256: the smallest entropies, "
+        "ranks and agreements, and the largest of the rest. A label that does not apply, as `cycle` on a "
+        "pooled row, is empty."
     )
     rows = [
         (f"`trainvitals_{name}{'_total' * (item.kind == 'counter')}`", ", ".join(item.labels), item.help)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from trainvitals.calls import Calls
 
-__all__ = ["attach", "detach", "log", "set_step", "tap"]
+__all__ = ["attach", "detach", "experts", "log", "set_step", "tap"]
 
 _calls: "Calls | None" = None
 
@@ -65,6 +65,15 @@ def tap(name: str, tensor: "Tensor") -> None:
     """Record a tensor of the training forward as an activation called `name`."""
     if _calls is not None:
         _calls.tap(name, tensor)
+
+
+def experts(name: str, counts: "Tensor | Sequence[int]") -> None:
+    """Record the tokens that each expert got from this rank, for a router that is not found by itself.
+
+    Call it in the forward, once per routing. Within a block, `name` is put after the block's own.
+    """
+    if _calls is not None:
+        _calls.experts(name, counts)
 
 
 def set_step(number: int) -> None:

@@ -55,9 +55,15 @@ class Calls:
 
     def tap(self, name: str, tensor: Tensor) -> None:
         if not private.is_compiling():
-            state.session.activations.tap(name, tensor)
+            state.session.panel.activations.tap(name, tensor)
         elif self._taps_when_compiled and type(tensor) is Tensor and not private.is_exporting():
             torch.ops.trainvitals.value(tensor.detach(), f"#{name}")
+
+    def experts(self, name: str, counts: object) -> None:
+        if not private.is_compiling():
+            state.session.panel.experts.report(name, counts)
+        elif self._taps_when_compiled and type(counts) is Tensor and not private.is_exporting():
+            torch.ops.trainvitals.value(counts.detach(), f"%{name}")
 
     @guarded("set_step")
     def set_step(self, number: int) -> None:

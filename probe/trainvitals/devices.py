@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _capture_checks: dict[str, Callable[[], bool]] = {}
 
@@ -23,6 +24,17 @@ def capturing() -> bool:
 def batch_elements(device: torch.device) -> int:
     """How much the portable kernel takes at once: what fits a CPU's cache, or what few launches need."""
     return 1 << 18 if device.type == "cpu" else 1 << 22
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def tally(indices: Tensor, size: int) -> Tensor:
+    """How often each of range(size) occurs in a flat int64 tensor. On a device, bincount would sync."""
+    if indices.is_cpu:
+        return torch.bincount(indices, minlength=size)
+    return indices.new_zeros(size).scatter_add_(0, indices, torch.ones_like(indices))
 
 
 class Marker:

@@ -12,8 +12,12 @@ failed_parts: set[str] = set()
 def note(text: str) -> None:
     if text not in notes and len(notes) < _MAX_NOTES:
         notes.append(text)
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr may be closed
-            sys.stderr.write(f"trainvitals: {text}\n")
+        say(text)
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr may be closed
+        sys.stderr.write(f"trainvitals: {text}\n")
 
 
 def fail(part: str, error: Exception) -> None:

@@ -3,6 +3,7 @@
 What belongs to one wrapper or framework stands in that one's file, under layouts/ or frameworks/.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,9 @@ is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+no_autocast = torch._C._DisableAutocast
+# Runs a function's own body from within a function mode, which then sees the calls that it makes.
+redispatch = getattr(torch.overrides, "redispatch_function", None)
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 # clip_grad_norm_ looks this up on each call, so a patch also reaches scripts that imported it earlier.
@@ -47,6 +51,17 @@ def never_compile(function: Callable[..., Any], *, or_callees: bool) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
+
+
+def uses_compiler() -> bool:
+    """Whether anything in this process has been given to torch.compile."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and any(backend is not None for backend in frames.cached_backends.values())
+
+
+def contents(tensor: Tensor) -> tuple[int, int]:
+    """The same for a tensor and for a view of all of it, until either is written to."""
+    return tensor.data_ptr(), tensor._version
 
 
 def keep_in_order(library: torch.library.Library, operator: str) -> None:

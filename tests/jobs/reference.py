@@ -28,10 +28,18 @@ class Witness:
 
         return record
 
+    def watch_residual(self, block, norm, attention, feed_forward):
+        def record(name, tensor):
+            self._seen["residual", name].append(tensor.detach().clone())
+
+        self.model.get_submodule(norm).register_forward_pre_hook(lambda _, args: record(attention, args[0]))
+        self.model.get_submodule(block).register_forward_hook(lambda *args: record(feed_forward, args[2]))
+
     def before_clipping(self, step, **columns):
         for (signal, name), tensors in self._seen.items():
             self.tensors[step, signal, name] = describe(*tensors, by_token=True)
         self._seen.clear()
+        self.weights = {name: p.detach().clone() for name, p in self.model.named_parameters()}
         gradients = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
         self.tensors |= {(step, "grad", name): describe(gradient) for name, gradient in gradients.items()}
         self.steps.append({"step": step, "grad_norm": describe(*gradients.values())["norm"], **columns})
@@ -50,7 +58,10 @@ class Witness:
 
 def witness_of(model):
     blocks = [f"layers.{index}" for index in model.layers]
-    return Witness(model, [block + part for block in blocks for part in ("", ".attn", ".mlp")], blocks)
+    witness = Witness(model, [block + part for block in blocks for part in ("", ".attn", ".mlp")], blocks)
+    for block in blocks:
+        witness.watch_residual(block, f"{block}.norm2", f"{block}.attn", f"{block}.mlp")
+    return witness
 
 
 def expected(
@@ -83,4 +94,6 @@ def expected(
             torch.nn.utils.clip_grad_value_(model.parameters(), 0.02)
         optimizer.step()
         witness.after_step(step, optimizer)
+        for name, parameter in model.named_parameters():
+            witness.tensors[step, "update", name] = describe(parameter - witness.weights[name])
     return witness.result() | {"grad_local": local}

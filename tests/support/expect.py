@@ -35,15 +35,21 @@ def assert_row(row, expected, tolerance, label="", exact_zeros=True):
 
 
 def assert_tensors(actual, expected, tolerance=1e-4, signals=None):
-    """The same rows, no more and no fewer, with the same figures."""
-    if signals is not None:
-        actual, expected = (
-            {key: row for key, row in rows.items() if key[1] in signals} for rows in (actual, expected)
-        )
+    """The same rows, no more and no fewer, with the same figures.
+
+    `residual` and `update` are compared only with a reference that has them.
+    """
+    unchecked = {"residual", "update"} - {key[1] for key in expected}
+    actual, expected = (
+        {key: row for key, row in rows.items() if key[1] in (signals or {key[1]} - unchecked)}
+        for rows in (actual, expected)
+    )
     assert expected
     assert set(actual) == set(expected)
     for key, row in expected.items():
-        assert_row(actual[key], row, tolerance, key, exact_zeros=tolerance <= 1e-4)
+        # A change is rounded like the weight that it is added to, which is hundreds of times larger.
+        allowed = max(tolerance, 5e-3) if key[1] == "update" else tolerance
+        assert_row(actual[key], row, allowed, key, exact_zeros=allowed <= 1e-4)
 
 
 def assert_steps(outcome, reference, tolerance=1e-4, columns=("loss", "grad_norm", "tokens", "lr")):

@@ -35,6 +35,9 @@ def run_rank(job, rank):
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job["ranks"], "LOCAL_WORLD_SIZE": job["ranks"]}
     os.environ.update({key: str(value) for key, value in ranks.items()} if job["ranks"] > 1 else {})
     os.environ.update(job["environment"])
+    if job["restart"]:
+        sys.modules["trainvitals.startup"].stop()
+        sys.modules["trainvitals.startup"].start()
     seed_everything()
     if job["ranks"] > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=job["ranks"])

@@ -53,10 +53,14 @@ class Lab:
         self._forkers = {}
 
     def probed(self, job, ranks=1, settings=None, env=None, expect_failures=False, **arguments):
-        """With nothing but TRAINVITALS variables set. `settings` adds to or replaces them."""
-        variables = {"ENDPOINT": self.daemon.endpoint, "INTERVAL": "1"} | (settings or {})
-        variables = {f"TRAINVITALS_{key}": value for key, value in variables.items()} | {"TRAINVITALS": "1"}
-        outcome = self._run(variables, job, ranks, env, arguments)
+        """With nothing but TRAINVITALS variables set. For other `settings`, each rank restarts its probe."""
+        variables = {
+            "TRAINVITALS": "1",
+            "TRAINVITALS_ENDPOINT": self.daemon.endpoint,
+            "TRAINVITALS_INTERVAL": "1",
+        }
+        changed = {f"TRAINVITALS_{key}": value for key, value in (settings or {}).items()}
+        outcome = self._run(variables, job, ranks, (env or {}) | changed, arguments, restart=bool(changed))
         assert expect_failures or not any("turned off" in log for log in outcome.logs), outcome.logs
         assert not any(self.daemon.status().rejected.values()), self.daemon.log.read_text()
         return outcome
@@ -69,7 +73,7 @@ class Lab:
             forker.communicate("")
         self.daemon.stop()
 
-    def _run(self, variables, job, ranks, env, arguments):
+    def _run(self, variables, job, ranks, env, arguments, restart=False):
         key = json.dumps(variables, sort_keys=True)
         if key not in self._forkers:
             command = [sys.executable, "-m", "tests.support.forker"]
@@ -82,6 +86,7 @@ class Lab:
             "function": function,
             "arguments": arguments,
             "ranks": ranks,
+            "restart": restart,
             "folder": str(folder),
             "environment": {"TRAINVITALS_TICKET": folder.name, "TRAINVITALS_ENDPOINT": self.daemon.endpoint}
             | (env or {}),

@@ -17,7 +17,11 @@ RUN_FILE = "run.json"
 ATTEMPTS = "attempts"
 NODES = "nodes"
 # Flat and long, so CSV, in a folder per signal. The other tables are JSONL.
-CSV_TABLES = ("tensors", "partial_tensors", "grad_local")
+CSV_TABLES = ("tensors", "partial_tensors", "grad_local", "micro_batches")
+# Those of their columns that hold the user's text.
+NAME_COLUMNS = ("name", "layer", "stack", "part")
+# Those that a segment may lack, and which are then empty.
+LATER_COLUMNS = ("stack", "part", "weight_ratio")
 
 _TYPES = {"int": pl.Int64(), "float": pl.Float64(), "text": pl.String(), "bool": pl.Boolean()}
 _SEGMENT = re.compile(r"(\d+)-(\d+)(?:\.steps-(\d+)-\d+)?\.(?:csv|jsonl)(?:\.gz)?")
@@ -88,13 +92,15 @@ def schema(table: str) -> dict[str, pl.DataType]:
 
 
 def json_line(row: dict[str, Any]) -> bytes:
-    return msgspec.json.encode({key: strict(value) for key, value in row.items()}) + b"\n"
+    return msgspec.json.encode(strict(row)) + b"\n"
 
 
 def strict(value: Any) -> Any:
     """JSON has no non-finite numbers, and null means unknown."""
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
     return [strict(item) for item in value] if isinstance(value, list) else value
 
 

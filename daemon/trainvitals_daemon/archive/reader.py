@@ -11,13 +11,15 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.catalogue import ROW_KEYS, TABLES
 from trainvitals_daemon.archive import format
 from trainvitals_daemon.archive.format import Segment
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
-_ROW_KEYS = {"steps": (), "ranks": ("rank",), "alerts": ("kind",)}
+# Each of their rows stands alone.
+_NOT_SIGNALS = ("steps", "ranks", "alerts")
+_NUMERIC = ("float", "floats")
 
 
 class Run:
@@ -37,11 +39,16 @@ class Run:
         rows = self._steps if table == "steps" else self._latest(table)
         declared = TABLES[table]
         columns = {**dict.fromkeys(declared), **{name: None for row in rows for name in row}}
-        numeric = [name for name in columns if name not in declared or declared[name].kind == "float"]
+        numeric = [name for name in columns if name not in declared or declared[name].kind in _NUMERIC]
+
+        def with_numbers(row: Row) -> Row:
+            row = row | {name: _number(row[name]) for name in numeric if type(row.get(name)) in (str, list)}
+            return (
+                row | {"partial": with_numbers(row["partial"])} if type(row.get("partial")) is dict else row
+            )
+
         return [
-            columns
-            | row
-            | {name: _number(row[name]) for name in numeric if type(row.get(name)) in (str, list)}
+            columns | with_numbers(row)
             for row in rows
             if row["step"] not in self._hidden.get(row["attempt"], ())
         ]
@@ -98,19 +105,37 @@ class Run:
         """Where several nodes wrote a row, the one that lacks the fewest ranks."""
         latest: dict[tuple[Any, ...], Row] = {}
         for folder in sorted(self.folder.glob(f"{format.NODES}/*/{table}")):
-            for segment in format.segments_in(folder):
-                try:
-                    for row in msgspec.json.Decoder(dict[str, Any]).decode_lines(_whole_lines(segment)):
-                        key = (row["attempt"], row["step"], *(row[name] for name in _ROW_KEYS[table]))
-                        if key not in latest or _lacks(row) <= _lacks(latest[key]):
-                            latest[key] = row
-                except (msgspec.DecodeError, KeyError) as error:
-                    raise UserError(f"{segment.path} is damaged: {error}") from error
-        return [latest[key] for key in sorted(latest)]
+            for key, row in _rows_of_node(folder, table).items():
+                if key not in latest or _lacks(row) <= _lacks(latest[key]):
+                    latest[key] = row
+        # The rows of a step stay in the order in which the model made them.
+        return [
+            latest[key] for key in sorted(latest, key=lambda key: key if table in _NOT_SIGNALS else key[:2])
+        ]
+
+
+def _rows_of_node(folder: Path, table: str) -> dict[tuple[Any, ...], Row]:
+    rows: dict[tuple[Any, ...], Row] = {}
+    revisions = {}
+    for segment in format.segments_in(folder):
+        try:
+            for row in msgspec.json.Decoder(dict[str, Any]).decode_lines(_whole_lines(segment)):
+                key = (row["attempt"], row["step"], *(row[name] for name in ROW_KEYS[table]))
+                if key not in rows or _lacks(row) <= _lacks(rows[key]):
+                    rows[key] = row
+                revisions[key[:2]] = row["revision"]
+        except (msgspec.DecodeError, KeyError) as error:
+            raise UserError(f"{segment.path} is damaged: {error}") from error
+    # A signal's rows are replaced all together, since a late pipeline stage can change their names.
+    return {
+        key: row
+        for key, row in rows.items()
+        if table in _NOT_SIGNALS or row["revision"] == revisions[key[:2]]
+    }
 
 
 def _lacks(row: Row) -> int:
-    return len(row.get("missing_ranks") or ())
+    return len(row.get("missing_ranks") or ()) + (type(row.get("partial")) is dict)
 
 
 def _number(value: Any) -> Any:
@@ -139,12 +164,12 @@ def _read_csv(segment: Segment, table: str) -> pl.DataFrame:
     types = format.schema(table)
     data = _whole_lines(segment)
     try:
-        rows = (
-            pl.read_csv(data, schema_overrides=types).select(*types) if data else pl.DataFrame(schema=types)
-        )
+        rows = pl.read_csv(data, schema_overrides=types) if data else pl.DataFrame(schema=types)
+        later = [pl.lit(None, types[name]).alias(name) for name in format.LATER_COLUMNS if name not in rows]
+        rows = rows.with_columns(later).select(*types)
     except pl.exceptions.PolarsError as error:
         raise UserError(f"{segment.path} is damaged: {str(error).splitlines()[0]}") from error
-    return rows.with_columns(format.unquote_formulas(pl.col("name", "layer")))
+    return rows.with_columns(format.unquote_formulas(pl.col(*format.NAME_COLUMNS)))
 
 
 def _first_step(segment: Segment, table: str) -> int:
@@ -153,8 +178,10 @@ def _first_step(segment: Segment, table: str) -> int:
 
 def _latest_revisions(rows: pl.DataFrame) -> pl.DataFrame:
     """A revision replaces all of a node's rows of a step and signal. Between nodes, a whole row wins."""
-    key = [name for name in ("step", "rank", "signal", "name", "cycle") if name in rows.columns]
-    is_whole = pl.col("count").is_not_null()
+    key = [
+        name for name in ("step", "rank", "micro_batch", "signal", "name", "cycle") if name in rows.columns
+    ]
+    is_whole = pl.col("sampled_fraction").is_not_null()
     return (
         rows.filter(pl.col("revision") == pl.col("revision").max().over("node", "step", "signal"))
         .filter(is_whole | ~is_whole.any().over(key))

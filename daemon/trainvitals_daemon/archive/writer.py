@@ -40,18 +40,21 @@ class AttemptWriter:
 
     def write_tensors(self, step: int, revision: int, tensors: Tensors) -> None:
         """A tensor that is not whole gets an empty row, and what was heard goes to `partial_tensors`."""
-        shown = np.where(tensors.known[:, None], tensors.records, np.nan)
-        self._write_records("tensors", step, revision, tensors, shown)
+        self._write_records("tensors", step, revision, tensors, tensors.known)
         partial = tensors.where(~tensors.known & ~np.isnan(tensors.records[:, summary.COUNT]))
-        self._write_records("partial_tensors", step, revision, partial, partial.records)
+        self._write_records("partial_tensors", step, revision, partial, ~partial.known)
+
+    def write_micro_batches(self, step: int, revision: int, tensors: Tensors) -> None:
+        self._write_records("micro_batches", step, revision, tensors, tensors.known)
 
     def _write_records(
-        self, table: str, step: int, revision: int, tensors: Tensors, records: summary.Floats
+        self, table: str, step: int, revision: int, tensors: Tensors, shown: summary.Mask
     ) -> None:
-        if not len(records):
+        if not len(shown):
             return
-        figures = summary.statistics(records) | {"sampled_fraction": records[:, summary.COUNT] * 0 + 1}
-        figures = {name: np.where(np.isfinite(values), values, np.nan) for name, values in figures.items()}
+        figures = {
+            name: np.where(shown & np.isfinite(it), it, np.nan) for name, it in tensors.statistics().items()
+        }
         frame = self._labels_of(tensors)[tensors.ids].hstack(pl.DataFrame(figures, nan_to_null=True))
         frame = frame.with_columns(
             pl.col("count", "zeros", "nonfinite").cast(pl.Int64, strict=False),
@@ -76,13 +79,19 @@ class AttemptWriter:
                     None if key.cycle < 0 else key.cycle,
                     key.rank,
                     index.shown(key.stage, key.layer) or None,
+                    key.position.stack or None,
+                    key.position.part or None,
+                    key.micro_batch,
                 )
                 for tensor, key in enumerate(index.keys)
             ]
-            types = format.schema(PER_RANK_SIGNAL)
-            columns = {name: types[name] for name in ("signal", "name", "cycle", "rank", "layer")}
+            types = format.schema(PER_RANK_SIGNAL) | format.schema("micro_batches")
+            columns = {
+                name: types[name]
+                for name in ("signal", "name", "cycle", "rank", "layer", "stack", "part", "micro_batch")
+            }
             self._labels = pl.DataFrame(rows, columns, orient="row").with_columns(
-                format.quote_formulas(pl.col("name", "layer"))
+                format.quote_formulas(pl.col(*format.NAME_COLUMNS))
             )
             self._labels_version = index.version
         return self._labels

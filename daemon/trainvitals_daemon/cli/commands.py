@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from trainvitals.protocol import settings
 from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.selection import LIVE_KEYS
 
 app = typer.Typer(
     help="Training-health telemetry for PyTorch.",
@@ -116,6 +117,25 @@ def plot(
 
     for path in save_figures(Run(source, all_attempts), output or source / "figures"):
         print(path)
+
+
+@app.command("set")
+def set_(
+    assignments: Annotated[list[str], Argument(metavar="KEY=VALUE...", help=f"Of {', '.join(LIVE_KEYS)}.")],
+    run: Annotated[str | None, Option(help="Which run, if several are live.")] = None,
+    at: Annotated[
+        int | None,
+        Option(
+            min=1, max=1 << 52, metavar="STEP", help="The first step.", show_default="the next that is sure"
+        ),
+    ] = None,
+    endpoint: Endpoint = None,
+    config: Config = None,
+) -> None:
+    """Change what a live run takes, from a future step on."""
+    from trainvitals_daemon.cli.change import change
+
+    print(change(settings.load(config, {"endpoint": endpoint}), assignments, run, at))
 
 
 @app.command()

@@ -12,7 +12,7 @@ from rich.console import Console
 from trainvitals.protocol import endpoint, settings
 from trainvitals.protocol.ring import rings_beside
 from trainvitals.protocol.settings import Settings
-from trainvitals_daemon.ingest.status import AttemptStatus, Status, ask
+from trainvitals_daemon.ingest.status import AttemptStatus, Status, daemons
 
 _Line: TypeAlias = tuple[Literal["ok", "note", "FAIL"], str]
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
@@ -56,14 +56,10 @@ def _trainer_side(loaded: Settings) -> Iterator[_Line]:
 
 
 def _daemon_side(loaded: Settings) -> Iterator[_Line]:
-    # Each `trainvitals run` that started its own daemon has a socket of its own.
-    own = [f"ipc://{path}" for path in sorted(endpoint.private_folder().glob("run-*/daemon.sock"))]
-    is_default = loaded.endpoint == endpoint.default_endpoint()
-    answers = {address: ask(address, 2) for address in (loaded.endpoint, *(own if is_default else ()))}
+    answers = daemons(loaded.endpoint)
     for address, status in answers.items():
-        if status is not None:
-            yield from _daemon(address, status)
-    if not any(answers.values()):
+        yield from _daemon(address, status)
+    if not answers:
         yield "FAIL", f"no daemon answers on {loaded.endpoint}. Start one with `trainvitals daemon`."
         socket = endpoint.socket_path(loaded.endpoint)
         if socket and socket.exists() and not os.access(socket, os.W_OK):

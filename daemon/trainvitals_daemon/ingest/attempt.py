@@ -12,6 +12,7 @@ from trainvitals_daemon.detectors.incidents import Event, Incidents, describe
 from trainvitals_daemon.ingest.peer import Peer
 from trainvitals_daemon.ingest.recorder import Recorder
 from trainvitals_daemon.ingest.status import AttemptStatus, RankStatus
+from trainvitals_daemon.ingest.steering import Steering
 from trainvitals_daemon.merge.index import TensorIndex
 from trainvitals_daemon.merge.lineup import Lineup
 from trainvitals_daemon.merge.partial import RankFrame
@@ -38,13 +39,14 @@ class Attempt:
         self.assignment = assignment
         self.metrics = metrics
         self.peers: dict[int, Peer] = {}
+        self.steering = Steering()
         self._first = first
         self._number = assignment.record.attempt
         self._writer = writer
         self._index = TensorIndex()
         self._lineup = Lineup(first.local_world_size, wait_seconds, now)
         self._incidents = Incidents()
-        self._recorder = Recorder(writer, first.interval)
+        self._recorder = Recorder(writer)
         self._notes: list[str] = []
         self._failures: set[tuple[int, str]] = set()
         self._steps = self._lost = 0
@@ -80,9 +82,10 @@ class Attempt:
         peer.has_stepped |= frame.skipped is not None
         # Logs for a step that another daemon archived would replace its row with a nearly empty one.
         orphaned = self.assignment.resumed and not peer.has_stepped
-        if orphaned or not self._lineup.add(
-            RankFrame(frame, peer.greeting.identity, peer.greeting.place, peer.manifest)
-        ):
+        greeting = peer.greeting
+        item = RankFrame(frame, greeting.identity, greeting.place, peer.manifest, greeting.selection)
+        self.steering.observe(frame.step, frame.seconds)
+        if orphaned or not self._lineup.add(item):
             self.count_lost(1)
         peer.unarchived.append((frame.sequence, frame.step))
 

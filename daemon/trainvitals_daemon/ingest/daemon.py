@@ -11,6 +11,7 @@ import msgspec
 from trainvitals.protocol import frames
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.archive.runs import check_writable
+from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.ingest.hub import Hub
 from trainvitals_daemon.ingest.listener import Listener
 from trainvitals_daemon.ingest.status import Status
@@ -55,6 +56,8 @@ class Daemon:
                 else:
                     self._hub.advance()
             self._answer()
+            for route, directions in self._hub.announcements():
+                self._listener.reply(route, frames.encode(directions))
         self._drain()
         self._hub.sweep(finished_ticket)
         self._hub.close()
@@ -87,7 +90,12 @@ class Daemon:
                 if query.finished_ticket:
                     self._drain()
                     self._hub.sweep(query.finished_ticket)
-                self._listener.reply(route, msgspec.msgpack.encode(self.status()))
+                status = self.status()
+                try:
+                    status.granted_from = self._hub.grant(query.request) if query.request else None
+                except UserError as error:
+                    status.refusal = str(error)
+                self._listener.reply(route, msgspec.msgpack.encode(status))
 
     def _drain(self) -> None:
         """Takes what is queued. Other jobs may never stop sending, so it is bounded."""

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,9 +54,29 @@ class Hub:
             self._accept(peer, message)
         is_new, peer.route = peer.route != route, route
         lost_pointer = isinstance(message, frames.Pointer) and peer.ring is None
-        if is_new or lost_pointer or peer.needs_greeting or peer.farewell:
-            return frames.Directions(peer.ring is not None, peer.needs_greeting, peer.farewell)
+        attempt = self._attempt_of.get(peer)
+        changes = attempt.steering.unheard(peer.greeting) if attempt else []
+        if is_new or lost_pointer or peer.needs_greeting or peer.farewell or changes:
+            return frames.Directions(peer.ring is not None, peer.needs_greeting, peer.farewell, changes)
         return None
+
+    def grant(self, request: frames.Request) -> int:
+        """The step from which the request holds. Raises UserError."""
+        named = [attempt for attempt in self._attempts if attempt.assignment.run == request.run]
+        if not named:
+            raise UserError(f"no live run is called {request.run!r}")
+        greetings = [peer.greeting for peer in named[-1].peers.values() if peer.greeting]
+        first_step = named[-1].steering.grant(request, greetings)
+        _log.info("%s: %s from step %d", request.run, printable(str(request.settings)), first_step)
+        return first_step
+
+    def announcements(self) -> Iterator[tuple[bytes, frames.Directions]]:
+        """New changes go out at once, since a rank in a long step would otherwise hear a step later."""
+        for attempt in self._attempts:
+            for peer in attempt.peers.values() if attempt.steering.take_news() else ():
+                if peer.route is not None and not peer.ended:
+                    changes = attempt.steering.unheard(peer.greeting)
+                    yield peer.route, frames.Directions(peer.ring is not None, False, peer.farewell, changes)
 
     def sweep(self, finished_ticket: str = "") -> None:
         """Reads every ring, also those whose pointers never came, and notices who has gone."""

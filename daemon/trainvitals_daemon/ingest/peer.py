@@ -75,9 +75,9 @@ class Peer:
 
     def park(self, frame: StepFrame) -> None:
         self._parked.append(frame)
-        self._parked_bytes += _size(frame)
+        self._parked_bytes += frame.size()
         while self._parked_bytes > _MAX_PARKED_BYTES and len(self._parked) > 1:
-            self._parked_bytes -= _size(self._parked.popleft())
+            self._parked_bytes -= self._parked.popleft().size()
             self._lost += 1
 
     def next_explained(self) -> StepFrame | None:
@@ -88,7 +88,7 @@ class Peer:
             or frames.entries_needed(self._parked[0]) > len(self.manifest)
         ):
             return None
-        self._parked_bytes -= _size(self._parked[0])
+        self._parked_bytes -= self._parked[0].size()
         return self._parked.popleft()
 
     def is_gone(self, now: float) -> bool:
@@ -123,7 +123,3 @@ def _is_running(identity: Identity) -> bool:
     """In another container the same pid is another process, with another start time."""
     started = started_at(identity.pid)
     return started is not None and abs(started - identity.started) < 2
-
-
-def _size(frame: StepFrame) -> int:
-    return 1024 + len(frame.records)

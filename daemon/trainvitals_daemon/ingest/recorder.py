@@ -19,12 +19,12 @@ class _Written:
     revision: int = -1
     # Which ranks and frames its per-tensor rows were made from; None if it has none.
     detail: int | None = None
+    experts: int | None = None
 
 
 class Recorder:
-    def __init__(self, writer: AttemptWriter, interval: int) -> None:
+    def __init__(self, writer: AttemptWriter) -> None:
         self._writer = writer
-        self._interval = interval
         self._held: dict[int, tuple[MergedStep, float]] = {}
         self._written: dict[int, _Written] = {}
         self._recent: deque[MergedStep] = deque(maxlen=STEPS_AROUND_INCIDENT + 1)
@@ -60,22 +60,36 @@ class Recorder:
                 written = self._written.setdefault(step, _Written())
                 written.revision += 1
                 # Detail first, so that a live reader who sees the step can rely on its tensors.
-                wanted = step % self._interval == 0 or any(step in steps for steps in self._detailed)
+                wanted = merged.is_periodic or any(step in steps for steps in self._detailed)
                 if wanted or written.detail is not None:
                     self._write_detail(merged)
+                if merged.table("experts") and written.experts != (sources := _sources(merged)):
+                    written.experts = sources
+                    self._write_table(merged, "experts", written.revision)
                 self._writer.write_rows("steps", step, [merged.row | {"revision": written.revision}])
                 if len(self._written) > _MAX_REMEMBERED:
                     self._written = dict(list(self._written.items())[_MAX_REMEMBERED // 2 :])
 
     def _write_detail(self, merged: MergedStep) -> None:
         written = self._written.setdefault(merged.step, _Written(0))
-        frames = (item.frame for rank in merged.ranks for item in rank.items)
-        sources = hash(
-            tuple((frame.process, frame.sequence) for frame in frames if frame.entries or frame.sample_ids)
-        )
-        if written.detail != sources:
+        if written.detail != (sources := _sources(merged)):
             written.detail = sources
             if merged.tensors is not None:
                 self._writer.write_tensors(merged.step, written.revision, merged.tensors)
+            if merged.unpooled is not None:
+                self._writer.write_micro_batches(merged.step, written.revision, merged.unpooled)
+            for table in {*merged.tables.copy(), *merged.recipes} - {"experts"}:
+                self._write_table(merged, table, written.revision)
             rows = (rank.row() | {"revision": written.revision} for rank in merged.ranks)
             self._writer.write_rows("ranks", merged.step, rows)
+
+    def _write_table(self, merged: MergedStep, table: str, revision: int) -> None:
+        if rows := merged.table(table):
+            self._writer.write_rows(table, merged.step, (row | {"revision": revision} for row in rows))
+
+
+def _sources(merged: MergedStep) -> int:
+    frames = (item.frame for rank in merged.ranks for item in rank.items)
+    return hash(
+        tuple((it.process, it.sequence) for it in frames if it.entries or it.vectors or it.sample_ids)
+    )

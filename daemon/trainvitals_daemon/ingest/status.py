@@ -34,9 +34,21 @@ class Status(Struct):
     problem: str | None
     rejected: dict[str, int]
     attempts: list[AttemptStatus]
+    # In answer to a request: the step from which it holds, or why it does not.
+    granted_from: int | None = None
+    refusal: str | None = None
 
 
-def ask(address: str, timeout_seconds: float, finished_ticket: str = "") -> Status | None:
+def daemons(address: str) -> dict[str, Status]:
+    """Those that answer, by address. The default one also stands for each that `trainvitals run` started."""
+    own = [f"ipc://{path}" for path in sorted(endpoint.private_folder().glob("run-*/daemon.sock"))]
+    addresses = (address, *(own if address == endpoint.default_endpoint() else ()))
+    return {address: status for address in addresses if (status := ask(address, 2)) is not None}
+
+
+def ask(
+    address: str, timeout_seconds: float, finished_ticket: str = "", request: frames.Request | None = None
+) -> Status | None:
     """None if no daemon answers."""
     path = endpoint.socket_path(address)
     if path is not None and not path.is_socket():
@@ -44,7 +56,7 @@ def ask(address: str, timeout_seconds: float, finished_ticket: str = "") -> Stat
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(address)
-        socket.send(frames.encode(frames.Query(finished_ticket)))
+        socket.send(frames.encode(frames.Query(finished_ticket, request)))
         if not socket.poll(int(timeout_seconds * 1000)):
             return None
         try:

@@ -29,7 +29,9 @@ class Rows(NamedTuple):
 
 def gather(
     index: TensorIndex, by_rank: Mapping[int, Sequence[RankFrame]], all_present: bool, notes: set[str]
-) -> Rows:
+) -> tuple[Rows, bool]:
+    """Also whether any gradient was read only after the script had rescaled it."""
+    was_rescaled = False
     rescaling = Rescaling([item for items in by_rank.values() for item in items])
     parts = [
         Rows(np.empty((0, 4), np.int64), np.empty((0, summary.WIDTH)), np.empty(0, int), np.empty(0, bool))
@@ -47,6 +49,7 @@ def gather(
                 elif judgeable and correction is None:
                     notes.add(RESCALED)
                 corrections.append((frames.entry_ids(read.entries), correction))
+                was_rescaled |= correction != 1
             parts.append(_rows(item, turn, corrections))
             for summand in item.frame.summands:
                 correction = next((factor for ids, factor in corrections if summand.entry in ids), 1.0)
@@ -55,7 +58,7 @@ def gather(
         if len(parts) > first_part + 1:
             parts[first_part:] = [_once_each(_joined(parts[first_part:]), index)]
     parts += (_sum_of(list(terms.values())) for terms in sums.values())
-    return _joined(parts)
+    return _joined(parts), was_rescaled
 
 
 def _joined(parts: list[Rows]) -> Rows:
@@ -82,6 +85,8 @@ def _rows(item: RankFrame, turn: int, corrections: list[tuple[Indices, float | N
             doubtful |= affected
         elif correction != 1:
             records = np.where(affected[:, None], summary.scaled(records, correction), records)
+            if item.selection.zero_threshold:
+                records[affected, summary.ZEROS] = np.nan
     identity = item.manifest.take(entries, axis=0)
     return Rows(identity, records, (identity[:, SHARDS] == 0) * turn, doubtful)
 

@@ -5,11 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainvitals.protocol.frames import MAX_ENTRIES, NO_CYCLE, NO_STAGE, Entry, FrameError, Place
+from trainvitals.protocol.catalogue.signals import HISTOGRAM_PREFIX
+from trainvitals.protocol.frames import (
+    MAX_ENTRIES,
+    NO_CYCLE,
+    NO_STAGE,
+    POOLED,
+    Entry,
+    FrameError,
+    Place,
+    Position,
+)
 from trainvitals.protocol.summary import Indices, Mask
 from trainvitals_daemon.text import printable
 
 PER_RANK_SIGNAL = "grad_local"
+_KEPT_BY_RANK = (PER_RANK_SIGNAL, HISTOGRAM_PREFIX + PER_RANK_SIGNAL, "collectives")
 MAX_TENSORS = 8 * MAX_ENTRIES
 MAX_SIGNALS = 64
 
@@ -24,6 +35,9 @@ class TensorKey(NamedTuple):
     cycle: int
     rank: int | None
     layer: str
+    position: Position = Position()
+    sampled_from: int = 0
+    micro_batch: int = POOLED
 
 
 class TensorIndex:
@@ -35,9 +49,11 @@ class TensorIndex:
         self.layers: list[tuple[int, str]] = []
         # By tensor: positions in `signals` and `layers`, its cycle, and the tensor that pools its cycles.
         self.signal_of = self.layer_of = self.cycle_of = self.pool_of = np.empty(0, np.int64)
+        # Its micro-batch, the elements of which it is a sample, and the weight that it is the update of.
+        self.micro_batch_of = self.sampled_from = self.weight_of = np.empty(0, np.int64)
         self._ids: dict[TensorKey, int] = {}
         self._layer_ids: dict[tuple[int, str], int] = {}
-        self._columns: list[tuple[int, int, int, int]] = []
+        self._columns: list[tuple[int, ...]] = []
         self._stages: set[int] = set()
         self._stage_count = 1
         self._stages_by_name: dict[str, set[int]] = {}
@@ -48,13 +64,15 @@ class TensorIndex:
         self._stages.update(place.stages)
         self._stage_count = place.stage_count
         signals = {*self.signals, *(entry.signal for entry in entries)}
-        if len(signals) > MAX_SIGNALS or len(self.keys) + 2 * len(entries) > MAX_TENSORS:
+        if len(signals) > MAX_SIGNALS or len(self.keys) + 3 * len(entries) > MAX_TENSORS:
             raise FrameError(
                 "oversized", f"a run has at most {MAX_SIGNALS} signals and {MAX_TENSORS} tensors"
             )
         rows = [(self._id_of(_key(item)), item.shard, item.shards, item.maybe_split) for item in entries]
         if len(self._columns) > len(self.pool_of):
-            self.signal_of, self.layer_of, self.cycle_of, self.pool_of = np.array(self._columns).T.copy()
+            columns = np.array(self._columns).T.copy()
+            self.micro_batch_of, self.sampled_from, self.weight_of = columns[4:]
+            self.signal_of, self.layer_of, self.cycle_of, self.pool_of = columns[:4]
         return np.array(rows, dtype=np.int64).reshape(-1, 4)
 
     @property
@@ -79,6 +97,9 @@ class TensorIndex:
     def _id_of(self, key: TensorKey) -> int:
         if key not in self._ids:
             pool = None if key.cycle == NO_CYCLE else self._id_of(key._replace(cycle=NO_CYCLE))
+            weight = (
+                self._id_of(key._replace(signal="param", sampled_from=0)) if key.signal == "update" else -1
+            )
             tensor = self._ids[key] = len(self.keys)
             self.keys.append(key)
             if key.signal not in self.signals:
@@ -86,9 +107,8 @@ class TensorIndex:
             layer = self._layer_ids.setdefault((key.stage, key.layer), len(self.layers))
             if layer == len(self.layers):
                 self.layers.append((key.stage, key.layer))
-            self._columns.append(
-                (self.signals.index(key.signal), layer, key.cycle, tensor if pool is None else pool)
-            )
+            codes = (self.signals.index(key.signal), layer, key.cycle, tensor if pool is None else pool)
+            self._columns.append((*codes, key.micro_batch, key.sampled_from, weight))
             if key.stage != NO_STAGE:
                 self._note_stage(key)
         return self._ids[key]
@@ -101,7 +121,8 @@ class TensorIndex:
 
 
 def _key(entry: Entry) -> TensorKey:
-    rank = entry.shard if entry.signal == PER_RANK_SIGNAL else None
-    return TensorKey(
-        entry.signal, entry.stage, printable(entry.name), entry.cycle, rank, printable(entry.layer)
-    )
+    rank = entry.shard if entry.signal in _KEPT_BY_RANK else None
+    stack, depth, part = entry.position
+    place = (printable(entry.layer), Position(printable(stack), depth, printable(part)))
+    sample = (entry.sampled_from, entry.micro_batch)
+    return TensorKey(entry.signal, entry.stage, printable(entry.name), entry.cycle, rank, *place, *sample)

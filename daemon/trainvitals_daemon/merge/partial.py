@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trainvitals.protocol.frames import Identity, Place, StepFrame
-from trainvitals.protocol.summary import Indices
+from trainvitals.protocol.selection import Selection
+from trainvitals.protocol.summary import Floats, Indices
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,9 @@ class RankFrame:
     place: Place
     # By entry id: the row that TensorIndex.register gave.
     manifest: Indices
+    selection: Selection = field(default_factory=Selection)
+    # Its vectors, once they have been worked on.
+    digested: list[Floats] = field(default_factory=list, compare=False)
 
     @property
     def rank(self) -> int:
@@ -46,7 +50,4 @@ class PartialStep:
 
     def size(self) -> int:
         """Roughly the bytes that it holds."""
-        return sum(
-            2048 + len(item.frame.records) + sum(len(summand.values) for summand in item.frame.summands)
-            for item in self.frames.values()
-        )
+        return sum(item.frame.size() for item in self.frames.values())

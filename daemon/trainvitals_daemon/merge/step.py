@@ -1,7 +1,8 @@
 """Turns a partial step into the figures that detectors, metrics and the archive use."""
 
+import functools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,11 +10,17 @@ import numpy as np
 
 from trainvitals.protocol import summary
 from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.catalogue.signals import HISTOGRAM_PREFIX
+from trainvitals.protocol.frames import POOLED
+from trainvitals.protocol.selection import Selection
 from trainvitals_daemon.merge.gather import gather
 from trainvitals_daemon.merge.index import TENSOR, TensorIndex
 from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 from trainvitals_daemon.merge.scalars import RankStep, Row, merge_scalars
 from trainvitals_daemon.merge.tensors import Tensors, merge_tensors
+from trainvitals_daemon.merge.vectors import gather_vectors
+from trainvitals_daemon.signals import groups, residual
+from trainvitals_daemon.signals.tables import DIGESTS, rows_by_table, table_of
 
 # From the best to the least.
 NORM_COLUMNS = {"merged": "grad_norm", "reported": "reported_grad_norm", "partial": "partial_grad_norm"}
@@ -35,6 +42,20 @@ class MergedStep:
     ranks: list[RankStep] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
+    selection: Selection = field(default_factory=Selection)
+    # Whether the step is one whose per-tensor rows are always archived.
+    is_periodic: bool = False
+    # The rows of `micro_batches`.
+    unpooled: Tensors | None = None
+    tables: dict[str, list[Row]] = field(default_factory=dict)
+    # By table: for those that are worked out only if someone asks.
+    recipes: dict[str, Callable[[], Iterable[Row]]] = field(default_factory=dict)
+
+    def table(self, name: str) -> list[Row]:
+        """The step's rows of one of the signals' tables."""
+        if name in self.recipes and name not in self.tables:
+            self.tables[name] = list(self.recipes[name]())
+        return self.tables.get(name, [])
 
     @property
     def step(self) -> int:
@@ -62,19 +83,50 @@ def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int])
     by_rank = {rank: items for rank, items in heard.items() if rank in finished} or heard
     world_size = next(iter(heard.values()))[0].identity.world_size
     all_present = len(by_rank) == world_size
-    taken = [{signal for item in items for signal in item.frame.signals} for items in by_rank.values()]
-    whole_signals = set.intersection(*taken) if all_present else set()
+    whole_signals = _taken_by_all(by_rank) if all_present else set()
 
     notes: set[str] = set()
-    tensors = merge_tensors(index, gather(index, by_rank, all_present, notes), whole_signals, notes)
+    rows, was_rescaled = gather(index, by_rank, all_present, notes)
+    tensors = merge_tensors(index, rows, whole_signals, notes)
+    is_pooled = index.micro_batch_of[tensors.ids] == POOLED
+    tensors, unpooled = (tensors, None) if is_pooled.all() else map(tensors.where, (is_pooled, ~is_pooled))
+    latest = [items[-1] for items in by_rank.values()]
     ranks = [RankStep.of(items) for items in by_rank.values()]
-    covers_model = "grad" in whole_signals or _covers_model([items[-1] for items in by_rank.values()])
+    covers_model = "grad" in whole_signals or _covers_model(latest)
     row = dict.fromkeys(TABLES["steps"]) | merge_scalars(ranks, all_present) | _norm(tensors, covers_model)
     row |= {
         "step": partial.step,
         "missing_ranks": [rank for rank in range(world_size) if rank not in by_rank],
     }
-    return MergedStep(row, tensors, ranks, _origins(by_rank), notes)
+    selection = latest[0].selection
+    vectors = gather_vectors(
+        index,
+        by_rank,
+        lambda signal: table_of(signal) in whole_signals,
+        DIGESTS,
+        # Bins cannot be scaled back.
+        left_out=[f"{HISTOGRAM_PREFIX}grad"] * was_rescaled,
+    )
+    recipes: dict[str, Callable[[], Iterable[Row]]] = {
+        "stacks": functools.partial(residual.stack_rows, tensors),
+        "cycles": functools.partial(residual.cycle_rows, tensors),
+        "groups": functools.partial(groups.group_rows, tensors, selection.groups, covers_model),
+    }
+    is_periodic = any(partial.step % item.identity.interval == 0 for item in latest)
+    extras = (selection, is_periodic, unpooled, rows_by_table(index, vectors, selection), recipes)
+    return MergedStep(row, tensors, ranks, _origins(by_rank), notes, *extras)
+
+
+def _taken_by_all(by_rank: dict[int, list[RankFrame]]) -> set[str]:
+    """A rank that has not yet heard of a change may mean something else by a signal, unless it is `grad`."""
+    taken = [{signal for item in items for signal in item.frame.signals} for items in by_rank.values()]
+    scopes = {_scope(items[0].selection) for items in by_rank.values()}
+    common = set.intersection(*taken)
+    return common if len(scopes) == 1 else common & {"grad"}
+
+
+def _scope(selection: Selection) -> Hashable:
+    return selection.interval, selection.targets, selection.parameters, selection.micro_batches
 
 
 def _covers_model(items: list[RankFrame]) -> bool:

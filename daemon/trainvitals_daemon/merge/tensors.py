@@ -43,6 +43,21 @@ class Tensors:
             self.index, self.ids[mask], self.records[mask], self.known[mask], self.has_nonfinite_gradient
         )
 
+    @np.errstate(all="ignore")
+    def statistics(self, rows: Indices | slice = slice(None)) -> dict[str, Floats]:
+        """The columns of `tensors`. What a sample cannot tell of the whole is NaN."""
+        ids, figures = self.ids[rows], summary.statistics(self.records[rows])
+        whole = self.index.sampled_from[ids]
+        fraction = figures["count"] / np.where(whole > 0, whole, figures["count"])
+        figures["sampled_fraction"] = np.where(figures["count"] == 0, 1, fraction)
+        figures["norm"] = figures["norm"] / np.sqrt(fraction)
+        for name in ("count", "zeros", "nonfinite", "min", "max"):
+            figures[name] = np.where(whole > 0, np.nan, figures[name])
+        weight_norms = np.full(len(self.index.keys) + 1, np.nan)
+        weight_norms[self.ids[self.known]] = np.sqrt(summary.sum_of_squares(self.records[self.known]))
+        figures["weight_norm"] = weight_norms[self.index.weight_of[ids]]
+        return figures | {"weight_ratio": figures["norm"] / figures["weight_norm"]}
+
 
 def merge_tensors(index: TensorIndex, rows: Rows, whole_signals: Collection[str], notes: set[str]) -> Tensors:
     """`whole_signals` are those that every rank of the job took."""

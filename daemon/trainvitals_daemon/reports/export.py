@@ -44,6 +44,6 @@ def _csv_line(values: list[Any]) -> bytes:
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
         return format.FORMULA.sub(r"'\1", value)
-    if isinstance(value, list | bool):
+    if isinstance(value, list | bool | dict):
         return json.dumps(format.strict(value))
     return format.strict(value)

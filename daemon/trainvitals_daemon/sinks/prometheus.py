@@ -6,23 +6,19 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import get_args
 
-import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trainvitals.protocol import summary
 from trainvitals.protocol.catalogue import METRICS, PEAK_WINDOW_SECONDS
 from trainvitals.protocol.frames import Refusal
 from trainvitals_daemon.detectors.finding import SEVERITIES, Severity
 from trainvitals_daemon.detectors.incidents import DETECTORS
 from trainvitals_daemon.merge.step import NORM_COLUMNS, MergedStep
-from trainvitals_daemon.merge.tensors import Tensors
+from trainvitals_daemon.sinks.gauges import Sample, detailed_samples
 
-MAX_LAYERS = 256
 # A finished run's series stay long enough for its last peak to be scraped.
 LINGER_SECONDS = PEAK_WINDOW_SECONDS
 
-_Sample = tuple[str, tuple[str, ...], float]
 _INCIDENT_LABELS = [(detector.kind, severity) for detector in DETECTORS for severity in SEVERITIES]
 _GAUGE_COLUMNS = {
     **{name: name for name in ("step", "loss", "partial_loss", "tokens_per_second", *NORM_COLUMNS.values())},
@@ -41,12 +37,14 @@ class RunMetrics:
         self.live_attempts = 0
         self.idle_since = 0.0
         self._latest: tuple[int, MergedStep] | None = None
+        self._periodic: MergedStep | None = None
         # By source: falling values with their times, so that the first one in the window is its maximum.
         self._peaks: dict[str, deque[tuple[float, float]]] = {source: deque() for source in NORM_COLUMNS}
 
     def observe(self, attempt: int, merged: MergedStep, is_revision: bool, now: float) -> None:
         if self._latest is None or (attempt, merged.step) >= (self._latest[0], self._latest[1].step):
             self._latest = attempt, merged
+            self._periodic = merged if merged.is_periodic else self._periodic
         if not is_revision:
             self.counts["steps"] += 1
             self.counts["skipped_steps"] += bool(merged.row["skipped"])
@@ -60,7 +58,7 @@ class RunMetrics:
                 while peaks[0][0] < now - PEAK_WINDOW_SECONDS:
                     peaks.popleft()
 
-    def samples(self, now: float) -> Iterator[_Sample]:
+    def samples(self, now: float) -> Iterator[Sample]:
         yield from ((name, (), self.counts[name]) for name in _RUN_COUNTERS)
         still_open = Counter(labels for each in self.open_incidents.copy().values() for labels in each)
         for labels in _INCIDENT_LABELS:
@@ -77,9 +75,7 @@ class RunMetrics:
             for name, column in _GAUGE_COLUMNS.items():
                 if merged.row[column] is not None:
                     yield name, (), merged.row[column]
-            if merged.tensors is not None:
-                yield from _worst("layer_grad_norm", _layer_norms(merged.tensors.of_signal("grad")))
-                yield from _worst("layer_activation_rms", _block_rms(merged.tensors.of_signal("activation")))
+            yield from detailed_samples(merged, self._periodic or merged)
 
 
 class Metrics(Collector):
@@ -103,36 +99,9 @@ class Metrics(Collector):
             families[name].add_metric(labels, value)
         return (family for family in families.values() if family.samples)
 
-    def _samples(self) -> Iterator[_Sample]:
+    def _samples(self) -> Iterator[Sample]:
         yield from ((name, (), self.counts[name]) for name in ("frames_received", "archive_errors"))
         yield from (("frames_rejected", (reason,), count) for reason, count in self.rejected.items())
         now = time.monotonic()
         for run, metrics in self.runs.copy().items():
             yield from ((name, (run, *labels), value) for name, labels, value in metrics.samples(now))
-
-
-def _layer_norms(gradients: Tensors) -> dict[str, float]:
-    index = gradients.index
-    layers = index.layer_of[gradients.ids]
-    squares = summary.sum_of_squares(gradients.records)
-    totals = np.bincount(layers, np.where(gradients.records[:, summary.NONFINITE] > 0, np.nan, squares))
-    whole = np.setdiff1d(layers, layers[~gradients.known])
-    return {index.shown(*index.layers[layer]): float(np.sqrt(totals[layer])) for layer in whole}
-
-
-def _block_rms(outputs: Tensors) -> dict[str, float]:
-    outputs = outputs.where(outputs.known)
-    rms = np.where(
-        outputs.records[:, summary.NONFINITE] > 0, np.nan, summary.statistics(outputs.records)["rms"]
-    )
-    keys = map(outputs.index.keys.__getitem__, outputs.ids)
-    return {
-        outputs.index.shown(key.stage, key.name): value
-        for key, value in zip(keys, rms.tolist(), strict=True)
-        if key.name == key.layer and key.cycle < 0
-    }
-
-
-def _worst(metric: str, values: dict[str, float]) -> Iterator[_Sample]:
-    ranked = sorted(values, key=lambda layer: -math.inf if math.isnan(values[layer]) else -values[layer])
-    return ((metric, (layer,), values[layer]) for layer in ranked[:MAX_LAYERS])

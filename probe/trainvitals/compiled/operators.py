@@ -12,13 +12,14 @@ from torch import Tensor
 from trainvitals import private
 from trainvitals.boundary import guarded
 from trainvitals.compiled.tracing import PART
+from trainvitals.cycle.passes import IGNORED, Call, Visit
 from trainvitals.hooks import state
 from trainvitals.protocol.frames import NO_CYCLE, NO_STAGE
-from trainvitals.signals.activations import IGNORED, Visit
 from trainvitals.structure.sites import Role, Site
 
-# A path starts with one of these: from the model's root, from the block being called, or a tap's name.
-FROM_ROOT, FROM_BLOCK, TAP = "/", ".", "#"
+# A path starts with one of these: from the model's root, from the block being called, or a name that the
+# script gave to tap or experts.
+FROM_ROOT, FROM_BLOCK, TAP, EXPERTS = "/", ".", "#", "%"
 
 _library = torch.library.Library("trainvitals", "DEF")
 _library.define("value(Tensor output, str path) -> ()")
@@ -48,37 +49,41 @@ class _Watch(torch.autograd.Function):
 
 def _site(path: str, visit: Visit) -> Site | None:
     session, origin = state.session, visit.block if path[0] == FROM_BLOCK else visit.site
-    if path[0] == TAP:
-        return session.activations.tap_site(path[1:])
     if path[0] == FROM_BLOCK:
         key = origin and (origin.stage, origin.name + path)
     else:
         key = (origin.stage, origin.prefix + path[1:]) if origin else (NO_STAGE, path[1:])
     site = key and session.registry.named.get(key)
-    return site if site and (site.role is not Role.PART or session.periodic) else None
+    return site if site and (site.role is not Role.PART or session.panel.periodic) else None
 
 
 @guarded(PART)
 def _value(output: Tensor, path: str) -> None:
-    activations = state.session.activations
-    if activations.thread.visit is not IGNORED and not private.in_backward():
-        visit = activations.thread.visit or activations.loose_visit()
-        if site := _site(path, visit):
-            activations.add_value(site, visit, output)
+    passes, panel = state.session.passes, state.session.panel
+    if passes.thread.visit is IGNORED or private.in_backward():
+        return
+    visit = passes.thread.visit or passes.loose_visit()
+    if path[0] == TAP:
+        panel.activations.add_tap(panel.activations.tap_site(path[1:]), visit, output)
+    elif path[0] == EXPERTS:
+        panel.experts.report(path[1:], output, visit)
+    elif (site := _site(path, visit)) and (watchers := site.watchers[panel.periodic]):
+        call = Call(site, visit, visit.count(site), output=output)
+        for watcher in watchers.after:
+            watcher(call)
 
 
 @guarded(PART)
 def _recomputed(output: Tensor, path: str) -> None:
-    activations = state.session.activations
-    if site := _site(path, activations.in_backward):
-        activations.add_recomputed(site, output)
+    if site := _site(path, state.session.passes.in_backward):
+        state.session.panel.activations.add_recomputed(site, output)
 
 
 @guarded(PART)
 def _gradient(gradient: Tensor, path: str) -> None:
-    activations = state.session.activations
-    if site := _site(path, activations.in_backward):
-        activations.add_gradient(site, activations.in_backward, NO_CYCLE, gradient)
+    visit = state.session.passes.in_backward
+    if site := _site(path, visit):
+        state.session.panel.activations.add_gradient(site, visit, NO_CYCLE, gradient)
 
 
 for _name, _run in (("value", _value), ("recomputed", _recomputed), ("gradient", _gradient)):

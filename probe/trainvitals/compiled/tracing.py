@@ -12,10 +12,10 @@ from torch.nn import Module
 
 import trainvitals
 from trainvitals import notices, private
+from trainvitals.cycle.passes import IGNORED
 from trainvitals.hooks import patches, state
 from trainvitals.layouts.survey import Declared, survey
 from trainvitals.protocol.frames import NO_STAGE
-from trainvitals.signals.activations import IGNORED
 from trainvitals.structure.sites import Role, Site, mark_out
 
 PART = "compiled regions"
@@ -61,6 +61,7 @@ def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
     if tracer.output.export or private.is_exporting() or (found := _find(tracer, module)) is None:
         return result
     site, relative = found
+    session.panel.note_compiled()
     is_tuple = type(result) is variables.TupleVariable and bool(result.items)
     output = (result.items[0] if is_tuple else result).realize()
     example = (
@@ -80,18 +81,18 @@ def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
         return variables.TorchInGraphFunctionVariable(target).call_function(tracer, arguments, {})
 
     path = FROM_BLOCK + relative if relative else FROM_ROOT + site.name.removeprefix(site.prefix)
-    taps = session.settings.compiled_taps and "activation" in session.signals
+    taps = session.settings.compiled_taps and "activation" in session.panel.signals
     checkpointed = len(tracer.output.tracers) > 1
     if taps and not checkpointed:
         call(operators.value.default, output.call_method(tracer, "detach", [], {}), path)
-    elif not taps and "activation" in session.signals:
+    elif not taps and "activation" in session.panel.signals:
         notices.note(_UNSEEN)
     # A pre-norm residual stream's gradient is written to memory anyway. Reading any other, as after a
     # post-norm block or a convolution, undoes a fusion and changes bits.
     is_safe = (site.is_layer and output.as_proxy().node.target in _ADDITIONS) or (
         session.settings.compiled_taps and site.role is Role.BLOCK
     )
-    gradient = is_safe and "activation_grad" in session.signals and not relative
+    gradient = is_safe and "activation_grad" in session.panel.signals and not relative
     if example.requires_grad and (gradient or (taps and checkpointed)):
         output = call(operators.watch.default, output, path, gradient, taps and checkpointed)
         return variables.TupleVariable([output, *result.items[1:]]) if is_tuple else output
@@ -104,7 +105,7 @@ def _find(tracer: Any, module: Module) -> tuple[Site, str] | None:
     if session.registry.stale:
         with private.no_dispatch_modes():
             session.registry.refresh()
-    site, visit = session.registry.sites.get(id(module)), session.activations.thread.visit
+    site, visit = session.registry.all_sites.get(id(module)), session.passes.thread.visit
     if site is not None:
         if site.role not in (Role.BLOCK, Role.PART) or (visit and visit.block is site):
             return None
@@ -116,7 +117,7 @@ def _find(tracer: Any, module: Module) -> tuple[Site, str] | None:
         if (
             issubclass(type(root), Module)
             and id(root) not in sites
-            and id(root) not in session.registry.sites
+            and id(root) not in session.registry.all_sites
         ):
             sites[id(root)] = None
             with private.no_dispatch_modes():
@@ -129,7 +130,7 @@ def _find(tracer: Any, module: Module) -> tuple[Site, str] | None:
 
 def _is_evaluation() -> bool:
     """As opposed to cycles that a training forward runs without grad."""
-    return state.session.activations.thread.visit in (None, IGNORED)
+    return state.session.passes.thread.visit in (None, IGNORED)
 
 
 def _takes_operators(tracer: Any) -> bool:

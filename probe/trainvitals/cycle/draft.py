@@ -2,43 +2,21 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from trainvitals.cycle.measurement import Forward, Measurement, Scaled
 from trainvitals.devices import Marker
 from trainvitals.kernels.reading import Reading
 from trainvitals.protocol import frames, summary
 from trainvitals.protocol.summary import Floats
 
-next_moment = itertools.count().__next__
-
-
-class Scaled(NamedTuple):
-    """A reading that still carries the loss scale, if there is one."""
-
-    reading: Reading
-    scale: Reading | None = None
-
-    def factor(self) -> float:
-        return 1.0 if self.scale is None else float(1 / np.float64(self.scale.value[0]))
-
-    def values(self) -> Floats:
-        return self.reading.value.astype(np.float64) * self.factor()
-
-    def records(self) -> Floats:
-        return self.reading.value if self.scale is None else summary.scaled(self.reading.value, self.factor())
-
-
-@dataclass(slots=True)
-class Measurement:
-    """Records, in the order in which their tensors were computed."""
-
-    entries: list[int]
-    result: Scaled
-    moment: int = field(default_factory=next_moment)
+# Vectors beyond this go in frames of their own, so that every frame fits the ring.
+_VECTOR_BYTES = 256 << 10
 
 
 class ClipCall(NamedTuple):
@@ -74,8 +52,8 @@ class Draft:
     signals: set[str] = field(default_factory=set)
     losses: list[Scaled] = field(default_factory=list)
     loss_is_readable: bool = True
-    # By the module that was fed, with the moment at which it first was.
-    tokens: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # Those that a backward has reached, each with the tokens that it was fed.
+    forwards: dict[Forward, int | None] = field(default_factory=dict)
     overflows: list[Reading] = field(default_factory=list)
     rates: list[tuple[int, int, Reading | None]] = field(default_factory=list)
     clips: list[ClipCall] = field(default_factory=list)
@@ -90,6 +68,11 @@ class Draft:
     def pending(self) -> int:
         return len(self.logged) + len(self.sample_ids) + len(self.measurements) + len(self.losses)
 
+    def micro_batch_numbers(self) -> dict[Forward | None, int]:
+        """Each model's forwards are numbered in the order in which they ran."""
+        counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
+        return {forward: next(counters[forward[0]]) for forward in sorted(self.forwards)}
+
     def timed(self) -> bool:
         return self.span is None or all(marker.reached() for marker in self.span)
 
@@ -99,20 +82,50 @@ class Draft:
         scaled += [side for read in self.late_reads for _, *sides in read.witnesses for side in sides]
         plain = [*self.overflows, *self.sample_ids, *(clip.norm for clip in self.clips)]
         plain += [*(rate for _, _, rate in self.rates), *(value for _, value, _ in self.logged)]
+        plain += [vectors.reading for item in self.measurements for vectors in item.vectors]
         return filter(None, itertools.chain(plain, *scaled))
 
     @np.errstate(all="ignore")
-    def frame(self, process: str, sequence: int) -> frames.StepFrame:
-        """Only once every reading has its value."""
+    def as_frames(self, process: str, next_sequence: Callable[[], int]) -> list[frames.StepFrame]:
+        """Only once every reading has its value. The last one has all but the earlier ones' vectors."""
         assert self.step is not None
-        frame = frames.StepFrame(process, sequence, self.step, self.ended_at or time.time(), self.final)
-        frame.signals, frame.lead = sorted(self.signals), self.lead
+        moment = self.ended_at or time.time()
+        result = [
+            frames.StepFrame(process, next_sequence(), self.step, moment, vectors=vectors)
+            for vectors in self._vector_batches()
+        ]
+        self._fill(result[-1])
+        return result
+
+    def _vector_batches(self) -> list[list[frames.Vector]]:
+        sums: dict[int, Floats] = {}
+        packed = []
+        for vectors in (vectors for item in self.measurements for vectors in item.vectors):
+            for entry, values in vectors.each():
+                if vectors.summed and len(sums.get(entry, values)) == len(values):
+                    sums[entry] = sums.get(entry, 0) + values
+                else:
+                    data = values.astype("<f4" if vectors.single else "<f8").tobytes()
+                    packed.append(frames.Vector(entry, data, vectors.single))
+        packed += (frames.Vector(entry, frames.pack_floats(total)) for entry, total in sums.items())
+        batches: list[list[frames.Vector]] = [[]]
+        size = 0
+        for vector in packed:
+            if (size := size + len(vector.values)) > _VECTOR_BYTES:
+                size = len(vector.values)
+                batches.append([])
+            batches[-1].append(vector)
+        return batches
+
+    def _fill(self, frame: frames.StepFrame) -> None:
+        frame.final, frame.signals, frame.lead = self.final, sorted(self.signals), self.lead
         if self.measurements:
             self._pack_records(frame)
         if self.losses and self.loss_is_readable:
             frame.loss = sum(float(loss.values()[0]) for loss in self.losses)
-        if self.tokens:
-            frame.tokens = float(min(self.tokens.values())[1])
+        if fed := {forward: tokens for forward, tokens in self.forwards.items() if tokens is not None}:
+            first = min(fed, key=lambda forward: forward[1])[0]
+            frame.tokens = float(sum(tokens for (site, _), tokens in fed.items() if site == first))
         if self.span:
             frame.seconds = self.span[1].seconds_since(self.span[0])
             frame.skipped = any(flag.value.any() for flag in self.overflows)
@@ -130,7 +143,6 @@ class Draft:
         for entries, witnesses, *by_hand in self.late_reads:
             packed = [frames.Witness(entry, _packed(old), _packed(new)) for entry, old, new in witnesses]
             frame.late_reads.append(frames.LateRead(frames.pack_entry_ids(entries), packed, *by_hand))
-        return frame
 
     def _pack_records(self, frame: frames.StepFrame) -> None:
         ordered = sorted(self.measurements, key=lambda item: item.moment)

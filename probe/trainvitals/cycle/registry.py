@@ -26,9 +26,11 @@ _MAX_STRANGERS = 1 << 16
 
 
 class Registry:
-    def __init__(self, keep_unreduced: bool, on_death: Callable[[int], None]) -> None:
-        # Both by id(), which also serves classes that cannot be hashed.
+    def __init__(self, on_death: Callable[[int], None], on_survey: Callable[[], object]) -> None:
+        # By id(), which also serves classes that cannot be hashed.
         self.trainees: dict[int, Trainee] = {}
+        self.all_sites: dict[int, Site] = {}
+        # Those whose calls must be seen.
         self.sites: dict[int, Site] = {}
         self.named: dict[tuple[int, str], Site] = {}
         self._modules: dict[int, weakref.ref[Module]] = {}
@@ -36,8 +38,8 @@ class Registry:
         self.place = Place()
         self.tensor_parallel = False
         self.device = torch.device("cpu")
-        self._keep_unreduced = keep_unreduced
-        self._on_death = on_death
+        self.keep_unreduced = False
+        self._on_death, self._on_survey = on_death, on_survey
         self._serials = self._searches = 0
         self._declared: dict[int, tuple[weakref.ref[Module], Declared]] = {}
         # By their module, with which they must die.
@@ -114,6 +116,7 @@ class Registry:
         wanted = {id(tensor) for _, optimizer in live for tensor in parameters_of(optimizer)}
         surveys = self._survey_models(wanted, called) if wanted else []
         self.sites.clear()
+        self.all_sites.clear()
         self.named.clear()
         self._modules.clear()
         self._roots = [weakref.ref(found.tree.layers[0]) for found, _ in surveys]
@@ -131,11 +134,12 @@ class Registry:
         holdings = [holding for found, _ in surveys for holding in found.holdings]
         holdings += _unnamed(live, {id(holding.tensor) for holding in holdings})
         self._share_out(live, holdings)
-        if self._keep_unreduced:
+        if self.keep_unreduced:
             unreduced = {key: value for found, _ in surveys for key, value in found.unreduced.items()}
             for trainee, _ in live:
                 trainee.unreduced = {key: unreduced[key] for key in trainee.holdings if key in unreduced}
         self._locate(surveys, [holding for holding in holdings if id(holding.tensor) in wanted])
+        self._on_survey()
 
     def _survey_models(self, wanted: set[int], called: Module | None) -> list[tuple[Survey, Declared]]:
         surveys = []
@@ -167,8 +171,13 @@ class Registry:
 
     def _watch(self, module: Module, site: Site) -> None:
         key = id(module)
-        self.sites[key] = self.named[site.stage, site.name] = site
-        self._modules[key] = weakref.ref(module, lambda _: self.sites.pop(key, None))
+        self.all_sites[key] = self.named[site.stage, site.name] = site
+
+        def forget(_: object) -> None:
+            self.sites.pop(key, None)
+            self.all_sites.pop(key, None)
+
+        self._modules[key] = weakref.ref(module, forget)
 
     def _share_out(self, live: list[tuple[Trainee, Optimizer]], holdings: list[Holding]) -> None:
         positions: dict[int, list[int]] = {}

@@ -9,7 +9,7 @@ from trainvitals.cycle.registry import Registry
 from trainvitals.cycle.trainee import Trainee
 from trainvitals.kernels.reading import Reading
 from trainvitals.layouts import dtensor
-from trainvitals.signals import scalars
+from trainvitals.signals import readouts
 
 
 class Roster:
@@ -57,7 +57,7 @@ class Roster:
         first, expected = 0, self._counter.expected
         for trainee, optimizer in self._registry.live():
             if trainee is stepping:
-                rates += scalars.read_rates(optimizer, first, trainee.group_elements) or ()
+                rates += readouts.read_rates(optimizer, first, trainee.group_elements) or ()
             elif trainee.has_stepped and trainee.serial in expected and self._counter.lead is not None:
                 rates += ((first + at, size, None) for at, size in enumerate(trainee.group_elements))
             first += 0 if trainee.nested else len(trainee.group_elements)

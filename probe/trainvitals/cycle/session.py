@@ -1,110 +1,66 @@
 """Follows the training loop from event to event, and says what is measured when."""
 
-import math
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainvitals import notices, private
+from trainvitals import private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.counter import StepCounter
-from trainvitals.cycle.draft import Draft, LateRead
+from trainvitals.cycle.journal import Journal
+from trainvitals.cycle.panel import Panel
+from trainvitals.cycle.passes import IGNORED, Passes
 from trainvitals.cycle.registry import Registry
 from trainvitals.cycle.roster import Roster
 from trainvitals.cycle.thread import TrainingThread
-from trainvitals.cycle.trainee import Trainee
-from trainvitals.devices import Marker
+from trainvitals.cycle.trainee import Stepping, Trainee
 from trainvitals.kernels.reading import Reading, snapshot
 from trainvitals.protocol.frames import StepSource
 from trainvitals.protocol.settings import Settings
-from trainvitals.signals import activations, scalars, weights
-from trainvitals.signals.gradients import Gradients, add_gradients
-from trainvitals.signals.local_gradients import LocalGradients
-from trainvitals.signals.meter import Meter, Taken
+from trainvitals.signals import readouts
+from trainvitals.signals.gradients import add_gradients
+from trainvitals.signals.meter import Meter
 from trainvitals.transport.sender import Sender
 
 PART = "step cycle"
-_MAX_PENDING = 4096
-_LATE_LOG_SECONDS = 0.2
-_MAX_LATE_POSTS = 16
-
-
-@dataclass
-class _Stepping:
-    """An optimizer step in progress, with those that it steps in turn."""
-
-    trainee: Trainee
-    optimizers: list[Optimizer]
-    rates: list[tuple[int, int, Reading | None]]
-    depth: int = 1
-    in_closure: bool = False
-    gradients_read: bool = False
-    gradients: tuple[Taken, LateRead | None] | None = None
-    overflows: list[Reading] = field(default_factory=list)
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.signals = frozenset(settings.signals)
         self.counter = StepCounter()
-        self.registry = Registry("grad_local" in self.signals, self.counter.retire)
+        self.registry = Registry(self.counter.retire, lambda: self.panel.arrange())
         self.roster = Roster(self.registry, self.counter)
-        self.meter = Meter(settings.fused)
+        self.meter = Meter(settings.fused, settings.zero_threshold)
         self.sender = Sender(settings, self.meter.manifest)
-        self.draft = Draft()
-        self.activations = activations.Activations(self)
+        self.journal = Journal(self)
+        self.passes = Passes(self)
+        self.panel: Panel = Panel(self)
         self.loss_scale: Reading | None = None
-        # Whether the work now running may belong to a step that takes the periodic signals.
-        self.periodic = False
         # Set while a line search evaluates its closure again.
         self.muted = False
         # Set while a framework steps an optimizer only to allocate its state.
         self.rehearsing = False
         self._in_backward = False
-        self._gradients = Gradients(self.meter) if "grad" in self.signals else None
-        self._local_gradients = LocalGradients(self.meter) if "grad_local" in self.signals else None
-        self._logbook = scalars.Logbook()
-        # From a training forward to the next optimizer step.
-        self._running = False
-        self._has_backward = False
         # The step in which a clipper ran, until an optimizer step or another backward follows.
         self._clipped_in: int | None = None
         self._scale_is_spent = False
-        self._stepping: _Stepping | None = None
-        self._last_marker: Marker | None = None
-        self._ended_at, self._late_posts = math.inf, 0
+        self._stepping: Stepping | None = None
         self._thread = TrainingThread()
 
     def begin(self, phase: str) -> None:
-        """Training work is about to run, so the step before it has ended."""
-        if not self._running:
-            self._send()
-            self._running = True
+        if not self.journal.running:
+            self.journal.open()
             self.registry.verify()
             if self.counter.latest is None:
                 self.roster.begin_counting()
-                self._last_marker = Marker(self.registry.device)
-            self._decide_periodic()
+                self.journal.start_clock()
+            self.panel.prepare()
         self.sender.mark(self.counter.candidates()[0], phase)
 
-    def poll(self) -> None:
-        self.sender.poll()
-
-    def current_draft(self) -> Draft:
-        """Between steps, what is added belongs to the step just ended."""
-        draft = self.draft
-        if not self._running:
-            draft.step = self.counter.latest
-        if draft.pending() >= _MAX_PENDING:
-            self._send_early(logs_only=False)
-        return draft
-
     def follows_thread(self) -> bool:
-        return self._thread.claim(mid_step=self._has_backward)
+        return self._thread.claim(mid_step=self.journal.has_backward)
 
     def backward_trains(self) -> bool:
         return self._in_backward and not self.muted
@@ -113,21 +69,12 @@ class Session:
     def set_step(self, number: int, source: StepSource) -> None:
         if self.follows_thread() and self.counter.announce(number, source):
             self.begin("between")
-            self._decide_periodic()
+            self.panel.prepare()
 
     @guarded("log")
     def log(self, values: Mapping[str, object]) -> None:
-        if self.muted or (private.in_backward() and self.activations.thread.visit is activations.IGNORED):
-            return
-        draft = self.current_draft()
-        for name, value in values.items():
-            if value is not None:
-                self._logbook.add(draft, name, value)
-        # Validation results must not wait for a next forward, which a checkpoint or a SIGTERM may hold off.
-        is_late = not self._running and time.monotonic() - self._ended_at > _LATE_LOG_SECONDS
-        if is_late and self._late_posts < _MAX_LATE_POSTS:
-            self._late_posts += 1
-            self._send()
+        if not (self.muted or (private.in_backward() and self.passes.thread.visit is IGNORED)):
+            self.journal.log(values)
 
     @guarded(PART)
     def scaled(self, scale: Tensor | float) -> None:
@@ -147,57 +94,59 @@ class Session:
             return False
         if self._stepping is not None and not self._stepping.in_closure:
             self._stepping = None  # that step raised, so its end never came
-        if self.activations.is_evaluation() and not self._has_backward:
+        if self.passes.is_evaluation() and not self.journal.has_backward:
             return False
-        if self._gradients and self._has_backward:
-            cleared = [self._gradients.before_backward(trainee) for trainee in self.roster.active()]
+        if self.panel.gradients and self.journal.has_backward:
+            cleared = [self.panel.gradients.before_backward(trainee) for trainee in self.roster.active()]
             if self._clipped_in is not None and all(cleared):
                 self._end_abandoned(self._clipped_in)
         self.begin("backward")
-        self._has_backward, self._clipped_in = True, None
+        self.journal.has_backward, self._clipped_in = True, None
         if self._scale_is_spent:
             self.loss_scale = None
-        scalars.add_losses(self.current_draft(), roots, seeds, self.loss_scale)
-        self.activations.before_backward()
+        readouts.add_losses(self.journal.current(), roots, seeds, self.loss_scale)
+        self.passes.before_backward()
         self._in_backward = True
         for trainee in self.roster.active():
             trainee.unscaled = False
-            if self._local_gradients:
-                self._local_gradients.before_backward(trainee, self.loss_scale)
+            if self.panel.local_gradients:
+                self.panel.local_gradients.before_backward(trainee, self.loss_scale)
         return True
 
     @guarded(PART)
     def after_backward(self) -> None:
         self._in_backward = False
         # The device now has the most work queued, so finishing an earlier frame costs it least.
-        self.poll()
+        self.sender.poll()
         synchronised = self.registry.synchronises()
-        if self._local_gradients:
+        if self.panel.local_gradients:
             for trainee in self.roster.active():
-                self._local_gradients.after_backward(trainee, synchronised)
+                self.panel.local_gradients.after_backward(trainee, synchronised)
         self.gradients_settled(final=synchronised and self.registry.place.stage_count == 1)
 
     @guarded(PART)
     def gradients_settled(self, final: bool) -> None:
         """Backward is over. With `final`, no reduction but a hand-written one can follow."""
-        if self._gradients:
-            self._gradients.keep_only(active := self.roster.active())
+        if self.panel.gradients:
+            self.panel.gradients.keep_only(active := self.roster.active())
             for trainee in active:
-                self._gradients.after_backward(trainee, self._scale_on(trainee), final and trainee.reduced)
+                self.panel.gradients.after_backward(
+                    trainee, self._scale_on(trainee), final and trainee.reduced
+                )
 
     @guarded(PART)
     def before_clip(self) -> None:
         already_read = self.muted or (self._stepping is not None and self._stepping.gradients_read)
-        if self._gradients and not already_read and self.follows_thread():
+        if self.panel.gradients and not already_read and self.follows_thread():
             self._resume()
             for trainee in self.roster.active():
-                self._gradients.before_clip(trainee, self._scale_on(trainee))
+                self.panel.gradients.before_clip(trainee, self._scale_on(trainee))
 
     @guarded(PART)
     def clipped(self, threshold: float, norm: Tensor | float | None) -> None:
         if not self.muted and self.follows_thread():
             self._resume()
-            scalars.add_clip(self.draft, threshold, norm)
+            readouts.add_clip(self.journal.draft, threshold, norm)
             self._clipped_in = (
                 self.counter.upcoming if self.counter.candidates() == (self.counter.upcoming,) else None
             )
@@ -222,10 +171,11 @@ class Session:
         if self.counter.latest is None:
             # A script may run a forward before it loads its checkpoint.
             self.roster.begin_counting()
-        elif self._running and not trainee.has_stepped:
+            self.panel.prepare()
+        elif self.journal.running and not trainee.has_stepped:
             self.roster.admit(trainee)
         own = trainee.optimizer() or optimizer
-        self._stepping = _Stepping(trainee, [own], self.roster.rates(trainee), in_closure=has_closure)
+        self._stepping = Stepping(trainee, [own], self.roster.rates(trainee), in_closure=has_closure)
         if not has_closure:
             self._read_gradients(self._stepping)
         return True
@@ -253,57 +203,50 @@ class Session:
 
     @guarded(PART)
     def close(self) -> None:
-        if self._running:
-            self._send_early(logs_only=True)
-        else:
-            self._send()
+        self.journal.close()
         self.sender.close()
 
-    def _end_step(self, stepping: _Stepping) -> None:
+    def _end_step(self, stepping: Stepping) -> None:
         trainee, previous = stepping.trainee, self.counter.latest
         trainee.has_stepped, trainee.nested, trainee.unscaled = True, False, False
         began = self.counter.advance(trainee.serial)
         step = self.counter.latest
         assert step is not None
         # Two readings of one parameter must reach the daemon apart, or they would be pooled.
-        if self.draft.step not in (None, step) or (self.draft.span and trainee.shares_parameters):
-            self._send()
+        if self.journal.draft.step not in (None, step) or (
+            self.journal.draft.span and trainee.shares_parameters
+        ):
+            self.journal.send()
         if began and previous is not None and step <= previous:
             self.sender.begin_attempt()
-        draft = self.draft
+        draft = self.journal.draft
         draft.step = step
         draft.overflows += stepping.overflows
-        if self._local_gradients:
-            self._local_gradients.after_step(trainee, draft)
+        if self.panel.local_gradients:
+            self.panel.local_gradients.after_step(trainee, draft)
         # An optimizer that steps again within a step, as a critic does, is read the first time.
         if self.counter.turns(trainee.serial) == 1:
             draft.rates += stepping.rates
             if stepping.gradients is not None:
                 add_gradients(draft, *stepping.gradients)
-            if step % self.settings.interval == 0:
-                self._measure_periodic(stepping, with_frozen=began)
-        if not self._has_backward:
-            self.activations.no_backward_counted()
+            stepping.leads = began
+            self.panel.after_step(stepping, step)
+        if not self.journal.has_backward:
+            self.passes.no_backward_counted()
         self._seal()
         self._scale_is_spent = True
         if self.counter.complete:
             draft.final = True
-            self._send()
+            self.journal.send()
         self.sender.mark(step, "between")
 
-    def _measure_periodic(self, stepping: _Stepping, with_frozen: bool) -> None:
-        if "param" in self.signals:
-            frozen = self.registry.frozen() if with_frozen else []
-            weights.measure_weights(self.meter, stepping.trainee, frozen, self.draft)
-        if not self.signals.isdisjoint(("exp_avg", "exp_avg_sq")):
-            weights.measure_state(self.meter, stepping.trainee, stepping.optimizers, self.signals, self.draft)
-
-    def _read_gradients(self, stepping: _Stepping) -> None:
+    def _read_gradients(self, stepping: Stepping) -> None:
         stepping.gradients_read, stepping.in_closure = True, False
-        if self._gradients:
-            stepping.gradients = self._gradients.before_step(
+        if self.panel.gradients:
+            stepping.gradients = self.panel.gradients.before_step(
                 stepping.trainee, self._scale_on(stepping.trainee)
             )
+        self.panel.before_step(stepping)
 
     def _resume(self) -> None:
         """Another optimizer of the same step carries on with the same draft."""
@@ -316,40 +259,15 @@ class Session:
     def _end_abandoned(self, step: int) -> None:
         """The script clipped, looked, and threw the gradients away. That is a skipped step."""
         self.counter.skip(step)
-        self.draft.step, self.draft.final = step, True
-        self.draft.overflows.append(snapshot(1.0))
+        self.journal.draft.step, self.journal.draft.final = step, True
+        self.journal.draft.overflows.append(snapshot(1.0))
         for trainee in self.roster.active():
-            if self._gradients and (gradients := self._gradients.before_step(trainee, None)):
-                add_gradients(self.draft, *gradients)
+            if self.panel.gradients and (gradients := self.panel.gradients.before_step(trainee, None)):
+                add_gradients(self.journal.draft, *gradients)
         self._seal()
-        self._send()
+        self.journal.send()
 
     def _seal(self) -> None:
-        draft = self.draft
-        if activations.PART not in notices.failed_parts:
-            draft.signals |= self.signals & {"activation", "activation_grad"}
-        marker = Marker(self.registry.device)
-        draft.span = (draft.span[0] if draft.span else self._last_marker or marker, marker)
-        draft.ended_at, draft.lead, self._last_marker = time.time(), self.counter.lead, marker
-        self._ended_at, self._late_posts = time.monotonic(), 0
-        self._running, self._has_backward, self._clipped_in = False, False, None
-
-    def _decide_periodic(self) -> None:
-        self.periodic = any(step % self.settings.interval == 0 for step in self.counter.candidates())
-
-    def _send(self) -> None:
-        if self.draft.step is not None:
-            draft, self.draft = self.draft, Draft()
-            if not draft.is_empty():
-                self.sender.post(draft, self.registry.place, self.counter.source)
-
-    def _send_early(self, logs_only: bool) -> None:
-        """The daemon adds a step's frames up, so a very long step need not pile up here."""
-        draft = self.draft
-        early = Draft(self.counter.candidates()[0] if draft.step is None else draft.step)
-        for name in ("logged", "sample_ids", *(() if logs_only else ("losses", "measurements"))):
-            setattr(early, name, getattr(draft, name))
-            setattr(draft, name, [])
-        # Logging alone does not make a process a rank.
-        if (self.counter.latest is not None or self._has_backward) and not early.is_empty():
-            self.sender.post(early, self.registry.place, self.counter.source)
+        self.panel.sign(self.journal.draft)
+        self.journal.seal()
+        self._clipped_in = None

@@ -2,12 +2,18 @@
 
 import weakref
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainvitals.kernels.reading import Reading
 from trainvitals.layouts.holding import Holding
 from trainvitals.layouts.survey import Unreduced
+
+if TYPE_CHECKING:
+    from trainvitals.cycle.draft import LateRead
+    from trainvitals.signals.meter import Taken
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -36,3 +42,23 @@ class Trainee:
     # Stepped only from inside another optimizer's step, which speaks for it.
     nested: bool = False
     unscaled: bool = False
+    # Those of its holdings that the setting `parameters` matches.
+    chosen: list[Holding] = field(default_factory=list)
+
+
+@dataclass
+class Stepping:
+    """An optimizer step in progress, with those that it steps in turn."""
+
+    trainee: Trainee
+    optimizers: list[Optimizer]
+    rates: list[tuple[int, int, Reading | None]]
+    depth: int = 1
+    in_closure: bool = False
+    gradients_read: bool = False
+    gradients: "tuple[Taken, LateRead | None] | None" = None
+    overflows: list[Reading] = field(default_factory=list)
+    # Whether it turned out to be the first of its step.
+    leads: bool = False
+    # What a signal keeps from before the step until after it.
+    kept: dict[str, Any] = field(default_factory=dict)

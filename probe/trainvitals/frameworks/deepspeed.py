@@ -60,7 +60,7 @@ def _created(_: None, result: object, engine: Any, *_args: Any, **_kwargs: Any) 
         regroup(outer.optimizer, lambda inner: [inner.param_groups[0] | {"params": [it() for it in trained]}])
     elif is_stage3(outer):
         regroup(outer.optimizer, partial(stage3_groups, weakref.ref(outer)))
-    if "grad_local" in state.session.signals:
+    if "grad_local" in state.session.panel.signals:
         notices.note("grad_local is empty under DeepSpeed's own optimizers, which move gradients away.")
 
 

@@ -90,7 +90,7 @@ def _wrapped(_: None, result: object, wrapper: Any, *_args: Any, **_kwargs: Any)
     # Its optimizer will hold master copies, which lead to no module.
     if result is not patches.FAILED:
         state.session.registry.declared(wrapper)
-        if "grad_local" in state.session.signals:
+        if "grad_local" in state.session.panel.signals:
             notices.note("grad_local is empty under Megatron's DistributedDataParallel.")
 
 

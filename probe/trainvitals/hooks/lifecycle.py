@@ -22,7 +22,7 @@ def install(settings: Settings) -> None:
     try:
         for part in (modules, backward, optimizers, clipping, scaler, tracing, frameworks):
             part.install()
-        for call in (trainvitals.log, trainvitals.tap, trainvitals.set_step):
+        for call in (trainvitals.log, trainvitals.tap, trainvitals.experts, trainvitals.set_step):
             private.never_compile(call, or_callees=True)
     except BaseException:
         remove()

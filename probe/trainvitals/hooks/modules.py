@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 import trainvitals
 from trainvitals import private
 from trainvitals.boundary import guarded
+from trainvitals.cycle.passes import IGNORED, Call
 from trainvitals.hooks import patches, state
 from trainvitals.private import is_compiling
-from trainvitals.signals.activations import IGNORED
 from trainvitals.structure.sites import Role
 
 
@@ -33,21 +33,36 @@ def install() -> None:
         site = session.registry.sites.get(id(self))
         if site is None:
             return original(self, *args, **kwargs)
-        activations = session.activations
-        visit = outer = activations.thread.visit
+        passes = session.passes
+        visit = outer = passes.thread.visit
         if visit is None:
-            visit = activations.thread.visit = activations.enter(site, self, args, kwargs) or IGNORED
-        block = visit.block
+            visit = passes.thread.visit = passes.enter(site, self, args, kwargs) or IGNORED
+        block, output = visit.block, None
         if site.role is Role.BLOCK:
             visit.block = site
+        # Any function of ours that this called outside the boundary would be compiled.
+        watchers = None if visit is IGNORED else site.watchers[session.panel.periodic]
+        if watchers:
+            cycle = visit.calls.get(site, 0)
+            visit.calls[site] = cycle + 1
+            watched = Call(site, visit, cycle, args, kwargs, self.training)
+            for watcher in watchers.before:
+                watcher(watched)
         try:
             output = original(self, *args, **kwargs)
         finally:
             visit.block = block
             if outer is None:
-                activations.thread.visit = None
-        if outer is None or site.role is Role.BLOCK or (site.role is Role.PART and session.periodic):
-            activations.leave(site, visit, output, outer is None)
+                passes.thread.visit = None
+            if watchers:
+                watched.output = output
+                for watcher in watchers.after:
+                    watcher(watched)
+        if visit is not IGNORED:
+            if outer is None:
+                passes.leave(visit, output)
+        elif site.watchers[False]:
+            session.panel.activations.recomputed(site, output)
         return output
 
     private.never_compile(call, or_callees=False)
@@ -58,7 +73,7 @@ def install() -> None:
 @guarded("discovery")
 def _discover(called: Module) -> None:
     # In the middle of a forward, FSDP has swapped the parameters.
-    if state.session.activations.thread.visit is None and not private.in_backward():
+    if state.session.passes.thread.visit is None and not private.in_backward():
         state.session.registry.meet(called)
 
 

@@ -6,13 +6,14 @@ reduces them all. No float64 is made, no value is read by the host, and temporar
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from trainvitals import devices
 from trainvitals.kernels.chunks import Chunks
+from trainvitals.kernels.pieces import pieces
 
 _EXPONENT_BITS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
 
@@ -24,28 +25,15 @@ def reduce(tensors: Sequence[tuple[int, Tensor]], by_token: bool, chunks: Chunks
     for row, tensor in tensors:
         limit = devices.batch_elements(tensor.device)
         width = tensor.shape[-1] if by_token and tensor.shape[-1] <= limit else 0
-        for piece in _pieces(tensor, limit, width):
+        for (piece,) in pieces([tensor], width):
             alike[piece.shape, piece.dtype, piece.device, width].append((row, piece))
     for (shape, _, device, width), members in alike.items():
         size = shape.numel()
         per_batch = devices.batch_elements(device) // size
         for start in range(0, len(members), per_batch):
-            rows, pieces = zip(*members[start : start + per_batch], strict=True)
-            batch = torch.stack(pieces) if len(pieces) > 1 else pieces[0]
-            chunks.add(_reduce_rows(batch.reshape(len(pieces), size), width), rows, size, width)
-
-
-def _pieces(tensor: Tensor, limit: int, width: int) -> Iterator[Tensor]:
-    """Views of at most `limit` elements that cut no token in two."""
-    if tensor.numel() <= limit:
-        yield tensor
-    elif tensor.is_contiguous():
-        yield from tensor.view(-1).split(limit - limit % (width or 1))
-    elif (per_slice := tensor.numel() // tensor.shape[0]) <= limit:
-        yield from tensor.split(limit // per_slice)
-    else:
-        for inner in tensor.unbind():
-            yield from _pieces(inner, limit, width)
+            rows, group = zip(*members[start : start + per_batch], strict=True)
+            batch = torch.stack(group) if len(group) > 1 else group[0]
+            chunks.add(_reduce_rows(batch.reshape(len(group), size), width), rows, size, width)
 
 
 def _reduce_rows(values: Tensor, width: int) -> Tensor:

@@ -34,6 +34,30 @@ class Reading:
         reading.on_device, reading.finish = results, finish
         return reading
 
+    def operand(self) -> Tensor | float:
+        """Of a snapshot of one number: that number, wherever it now is."""
+        return self.on_device[0][0] if self.on_device else float(self.value[0])
+
+    def joined(self, others: list["Reading"], combine: Callable[..., Array]) -> "Reading":
+        """A reading of `combine(own value, *other values)`. They may not be sent themselves."""
+        parts = [self, *others]
+
+        def finish(arrays: list[Array]) -> Array:
+            arrived = iter(arrays)
+            values = [
+                part.finish([next(arrived) for _ in part.on_device]) if part.finish else part.value
+                for part in parts
+            ]
+            return combine(*values)
+
+        return Reading.later([result for part in parts for result in part.on_device], finish)
+
+
+def fetched(results: list[Tensor]) -> Reading:
+    """The elements of tensors that nothing else will write to, end to end, as float64."""
+    flat = [result.reshape(-1) for result in results]
+    return Reading.later(flat, lambda arrays: np.concatenate([np.empty(0), *arrays]))
+
 
 def snapshot(value: Tensor | float) -> Reading:
     """The elements as they are now, flat. Integers stay exact."""

@@ -14,6 +14,7 @@ from trainvitals.boundary import guarded
 from trainvitals.kernels import fused_cuda, portable
 from trainvitals.kernels.chunks import Chunks
 from trainvitals.kernels.reading import Array, Reading
+from trainvitals.layouts import dtensor
 from trainvitals.layouts.dtensor import PLAIN_TYPES
 from trainvitals.protocol import summary
 from trainvitals.protocol.summary import Floats, Indices
@@ -106,7 +107,7 @@ def _host_jobs(
                 kind, address = _FUSED_KINDS[tensor.dtype], tensor.data_ptr()
                 # Sparse and transformed tensors have raised by now. Freed storage leaves only the offset.
                 backed = address > 8 * tensor.storage_offset() and not tensor.is_neg()
-                if backed and (tensor.is_contiguous() or (not by_token and _is_gapless(tensor))):
+                if backed and (tensor.is_contiguous() or (not by_token and is_gapless(tensor))):
                     jobs += (address, tensor.numel(), kind, tensor.shape[-1] if by_token else 0)
                     continue
             except (KeyError, RuntimeError):
@@ -120,7 +121,7 @@ def _is_cuda_job(tensor: Tensor, by_token: bool) -> bool:
     """Whether the elements are one gapless span of memory, in which any tokens lie whole."""
     if tensor.dtype not in fused_cuda.DTYPES or type(tensor) not in PLAIN_TYPES or not _is_dense(tensor):
         return False
-    if not tensor.is_contiguous() and ((by_token and tensor.stride(-1) != 1) or not _is_gapless(tensor)):
+    if not tensor.is_contiguous() and ((by_token and tensor.stride(-1) != 1) or not is_gapless(tensor)):
         return False
     return tensor.numel() > 0 and not tensor.is_neg() and _has_memory(tensor)
 
@@ -129,7 +130,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or private.is_transformed(tensor))
 
 
-def _is_gapless(tensor: Tensor) -> bool:
+def is_gapless(tensor: Tensor) -> bool:
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 
@@ -137,6 +138,16 @@ def _is_gapless(tensor: Tensor) -> bool:
 def _has_memory(tensor: Tensor) -> bool:
     """FSDP and offloading free a storage and leave its tensors in place."""
     return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
+
+
+def real_values(tensor: Tensor | None) -> Tensor | None:
+    """This rank's elements, if torch's own operations can read them as floats."""
+    local = None if tensor is None else dtensor.local(tensor)
+    return local.detach() if local is not None and is_real(local) else None
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not tensor.is_sparse and _dense_values(tensor)[0] is not None
 
 
 def _dense_values(tensor: Tensor | None) -> tuple[Tensor | None, int]:

@@ -73,6 +73,17 @@ def share_of(tensor: Any) -> Share:
     return share
 
 
+def in_order(tensor: Any) -> bool:
+    """Whether it is cut at most once, along its first dimension."""
+    if not is_dtensor(tensor):
+        return True
+    cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return [getattr(cut, "dim", None) for cut, size in cuts if size > 1 and not cut.is_replicate()] in (
+        [],
+        [0],
+    )
+
+
 def mesh_size(tensor: Any) -> int:
     return int(tensor.device_mesh.size()) if is_dtensor(tensor) else 1
 

@@ -1,11 +1,13 @@
 """What one rank holds of one named parameter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from trainvitals.protocol.frames import NO_STAGE, Entry
+from trainvitals.kernels.summarise import real_values
+from trainvitals.layouts import dtensor
+from trainvitals.protocol.frames import NO_CYCLE, NO_STAGE, Entry, Position
 
 
 @dataclass(slots=True, eq=False)
@@ -27,20 +29,33 @@ class Holding:
     reduced: bool = False
     # This rank reports nothing of it: another rank speaks for it, or its elements cannot be located.
     silent: bool = False
+    position: Position = field(default_factory=Position)
+    # The weight or bias of a norm or a linear layer, as opposed to a gate or a scale.
+    is_ordinary: bool = False
+    # Whether its shards, laid end to end, are the parameter's elements in order.
+    in_order: bool = True
 
     def split(self, index: int, count: int) -> None:
         """Says that what it held so far is only one of `count` pieces."""
+        self.in_order &= self.shards == 1 or count == 1
         self.shard += self.shards * index
         self.shards *= count
 
     def entry(self, signal: str) -> Entry:
-        return Entry(
-            signal, self.name, stage=self.stage, shard=self.shard, shards=self.shards, layer=self.layer
-        )
+        where = (self.stage, self.shard, self.shards, False, self.layer, self.position)
+        return Entry(signal, self.name, NO_CYCLE, *where)
 
     def cut(self, like_tensor: Tensor) -> Tensor:
         """This parameter's elements within anything laid out like `tensor`."""
         return like_tensor if self.span is None else like_tensor.detach().view(-1)[slice(*self.span)]
+
+    def values_of(self, like_tensor: object) -> Tensor | None:
+        """The same as a plain tensor, or None if it is laid out otherwise or cannot be read."""
+        if self.silent or not isinstance(like_tensor, Tensor) or like_tensor.shape != self.tensor.shape:
+            return None
+        if dtensor.placements(like_tensor) != dtensor.placements(self.tensor):
+            return None
+        return real_values(self.cut(like_tensor))
 
     def current_gradient(self) -> Tensor | None:
         if self.gradient is not None:

@@ -105,7 +105,7 @@ def _add_tensor(
     share = dtensor.share_of(tensor)
     holding = Holding(node.name_of(attribute), tensor, math.prod(node.shapes[-1]))
     holding.shard, holding.shards = share.shard, share.shards
-    holding.reduced = fsdp is not None
+    holding.reduced, holding.in_order = fsdp is not None, dtensor.in_order(tensor)
     found.holdings.append(holding)
     found.unreduced[holding] = Unreduced(fsdp.gathered if fsdp else lambda: tensor)
     found.tensor_parallel |= dtensor.tensor_parallel_ranks(tensor, fsdp.data_dimensions if fsdp else 0)
@@ -125,6 +125,7 @@ def _apply(found: Survey, declared: Declared) -> None:
             if fnmatchcase(holding.name, glob):
                 holding.split(ranks.index(rank), len(ranks))
                 holding.elements *= len(ranks)
+                holding.in_order &= holding.tensor.dim() < 2
                 break
     if declared.refine is not None:
         found.holdings = list(filter(None, map(declared.refine, found.holdings)))

@@ -1,12 +1,13 @@
 """The messages between a rank and its daemon: msgpack around packed arrays, behind a version."""
 
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from trainvitals.protocol import summary
+from trainvitals.protocol.selection import Selection
 
 VERSION = 1
 MAX_FRAME_BYTES = 16 << 20
@@ -19,6 +20,7 @@ MAX_VALUES = 1 << 16
 
 NO_CYCLE = -1
 NO_STAGE = -1
+POOLED = -1
 
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
@@ -31,6 +33,16 @@ ProcessId: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 # A signal names a folder of the archive.
 SignalName: TypeAlias = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,63}\Z")]
 StepSource: TypeAlias = Literal["set_step", "framework", "optimizer", "guess"]
+
+
+class Position(NamedTuple):
+    """Where in a stack of blocks something lies."""
+
+    stack: Name = ""
+    # Among the blocks of that stack that its stage holds.
+    depth: EntryId = 0
+    # attn, mlp or moe; a block's second part of a kind is attn2 and so on.
+    part: Name = ""
 
 
 class Entry(NamedTuple):
@@ -47,6 +59,10 @@ class Entry(NamedTuple):
     maybe_split: bool = False
     # The block that it belongs to; a parameter outside every block has its own module here.
     layer: Name = ""
+    position: Position = Position()
+    # The whole tensor's elements, where the record describes only a sample of them.
+    sampled_from: Natural = 0
+    micro_batch: Annotated[int, Meta(ge=POOLED, lt=MAX_ENTRIES)] = POOLED
 
 
 class Identity(Struct, frozen=True):
@@ -96,6 +112,11 @@ class Greeting(Struct, tag=True):
     entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
     notes: list[str] = []
     failed_parts: list[Name] = []
+    selection: Selection = Selection()
+    # The serial number of the last Change heard.
+    heard: Natural = 0
+    # The signals that cannot be turned on, and the settings that cannot change, without recompiling.
+    fixed: list[Name] = []
 
 
 class Rate(NamedTuple):
@@ -146,6 +167,18 @@ class LateRead(NamedTuple):
     assembled_by_hand: bool = False
 
 
+class Vector(NamedTuple):
+    """What a signal has to say of one entry, where a record cannot hold it."""
+
+    entry: EntryId
+    values: bytes
+    # Packed as float32.
+    single: bool = False
+
+    def floats(self) -> summary.Floats:
+        return np.frombuffer(self.values, "<f4" if self.single else "<f8").astype(np.float64)
+
+
 class StepFrame(Struct, tag=True, omit_defaults=True):
     """One rank's share of a step. Several optimizers, or logging afterwards, give a step several."""
 
@@ -174,6 +207,12 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     sample_ids: list[int | str] = []
     summands: list[Summand] = []
     late_reads: list[LateRead] = []
+    vectors: list[Vector] = []
+
+    def size(self) -> int:
+        """Roughly the bytes that it holds in memory."""
+        packed: list[Summand | Vector] = [*self.summands, *self.vectors]
+        return 2048 + len(self.records) + sum(200 + len(item.values) for item in packed)
 
 
 class Farewell(Struct, tag=True):
@@ -187,18 +226,38 @@ class Pointer(Struct, tag=True):
     process: ProcessId
 
 
+class Change(Struct, frozen=True):
+    """Other settings from a step on, or further signals up to `last_step`."""
+
+    serial: Natural
+    first_step: Natural
+    settings: dict[str, Any] = {}
+    extra_signals: tuple[SignalName, ...] = ()
+    last_step: Natural = 0
+
+
+class Request(Struct, frozen=True):
+    """`trainvitals set`. Without a step, the daemon picks one that the ranks will hear of in time."""
+
+    run: str
+    first_step: Natural | None
+    settings: dict[str, Any]
+
+
 class Query(Struct, tag=True):
     """Asks a daemon for its status. Ranks that hold `finished_ticket` are known to have exited."""
 
     finished_ticket: Name = ""
+    request: Request | None = None
 
 
 class Directions(Struct, tag=True):
-    """The daemon's answer to a rank: where to send frames, and whether its manifest is missing."""
+    """The daemon's answer to a rank: where to send frames, and what it has yet to say or hear."""
 
     reads_ring: bool
     needs_greeting: bool
     heard_farewell: bool = False
+    changes: list[Change] = []
 
 
 Frame: TypeAlias = Greeting | StepFrame | Farewell
@@ -259,6 +318,7 @@ def entries_needed(frame: StepFrame) -> int:
     """How long a manifest must be to explain this frame."""
     ids = [int(entry_ids(frame.entries).max(initial=-1))]
     ids += [summand.entry for summand in frame.summands]
+    ids += [vector.entry for vector in frame.vectors]
     ids += [witness.entry for read in frame.late_reads for witness in read.witnesses]
     return 1 + max(*ids, -1 if frame.first_nonfinite is None else frame.first_nonfinite)
 
@@ -268,6 +328,8 @@ def _check_arrays(frame: StepFrame) -> None:
         raise ValueError("entries and records differ in number")
     for summand in frame.summands:
         floats(summand.values)
+    if any(len(vector.values) % (4 if vector.single else 8) for vector in frame.vectors):
+        raise ValueError("a vector ends within a number")
     for read in frame.late_reads:
         entry_ids(read.entries)
         if any(len(floats(witness.before)) != len(floats(witness.after)) for witness in read.witnesses):

@@ -1,19 +1,22 @@
 """Settings: one TOML file, overridden by TRAINVITALS_* variables, overridden by flags."""
 
 import difflib
+import math
 import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from trainvitals.protocol import endpoint
-from trainvitals.protocol.catalogue import DEFAULT_SIGNALS, SIGNALS
+from trainvitals.protocol.catalogue.signals import DEFAULT_SIGNALS, HISTOGRAM_SOURCES, SIGNALS
+from trainvitals.protocol.frames import MAX_RANKS
+from trainvitals.protocol.selection import DEFAULT, Bins, Selection
 
 SWITCH = "TRAINVITALS"
 PREFIX = "TRAINVITALS_"
@@ -26,20 +29,11 @@ class SettingsError(ValueError):
     """The message is one line that names the key and the value."""
 
 
-class Settings(Struct, frozen=True):
+class Settings(Selection, frozen=True):
     endpoint: Annotated[
         str, Meta(description="`ipc://PATH` or `tcp://127.0.0.1:PORT`. Rings lie beside an `ipc://` socket.")
     ] = msgspec.field(default_factory=endpoint.default_endpoint)
     run: Annotated[str, Meta(max_length=200, description="The run's name.")] = ""
-    interval: Annotated[
-        int,
-        Meta(
-            ge=1, le=10**9, description="Periodic signals and per-tensor rows come on steps divisible by it."
-        ),
-    ] = 10
-    signals: Annotated[tuple[str, ...], Meta(description="A comma-separated list, or `all`.")] = (
-        DEFAULT_SIGNALS
-    )
     compiled_taps: Annotated[
         bool, Meta(description="Read forward values inside compiled regions. Changes rounding in bf16.")
     ] = False
@@ -52,6 +46,9 @@ class Settings(Struct, frozen=True):
     wait_seconds: Annotated[
         float, Meta(gt=0, le=3600, description="How long the daemon holds a step for a late rank.")
     ] = 5.0
+
+    def selection(self) -> Selection:
+        return Selection(**{key: getattr(self, key) for key in Selection.__struct_fields__})
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
@@ -83,6 +80,11 @@ def given(
     if path := config or environment.get(CONFIG_VARIABLE):
         sources[:0] = _from_file(Path(path).expanduser())
     sources += [(key, value, f"--{key}") for key, value in (flags or {}).items() if value is not None]
+    return checked(sources)
+
+
+def checked(sources: Iterable[tuple[str, object, str]]) -> dict[str, Any]:
+    """Takes each key, its value, and what to call it in a message."""
     values = {}
     for key, value, label in sources:
         try:
@@ -97,7 +99,14 @@ def load(
     flags: Mapping[str, object] | None = None,
     environment: Mapping[str, str] = os.environ,
 ) -> Settings:
-    return Settings(**given(config, flags, environment))
+    loaded = Settings(**given(config, flags, environment))
+    if loaded.first_step > loaded.last_step > 0:
+        raise SettingsError(f"bad setting last_step={loaded.last_step}: it is before first_step")
+    return loaded
+
+
+def plain_key(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
@@ -111,7 +120,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
         raise SettingsError(f"cannot read {path} as a UTF-8 TOML settings file: {error}") from error
     spellings: dict[str, str] = {}
     for spelling, value in table.items():
-        key = spelling.strip().lower().replace("-", "_")
+        key = plain_key(spelling)
         if spellings.setdefault(key, spelling) != spelling:
             raise SettingsError(f"{path} gives both {spellings[key]} and {spelling}")
         yield key, value, f"in {path}: {spelling}"
@@ -128,22 +137,58 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
 def _convert(key: str, value: object) -> object:
     if key not in _TYPES:
         raise ValueError(f"no such key{_suggestion(key, _TYPES)}")
+    kind = _TYPES[key].__origin__
     if isinstance(value, str):
-        value = value.strip()
-        if key == "signals":
-            value = re.findall(r"[^\s,;]+", value)
-        elif _TYPES[key].__origin__ is bool:
-            value = _WORDS.get(value.lower(), value)
+        value = _WORDS.get(value.strip().lower(), value) if kind is bool else value.strip()
+    if get_origin(kind) is tuple:
+        value = _ITEMS.get(key, list)(_listed(value))
     converted = msgspec.convert(value, _TYPES[key], strict=False)
     return _CHECKS[key](converted) if key in _CHECKS else converted
 
 
+def _listed(value: object) -> list[Any]:
+    if isinstance(value, str):
+        # A comma within a glob's brackets, or a space beside a range's dash, separates nothing.
+        return re.findall(r"(?:\[[^\]]*\]|[^\s,;])+", re.sub(r"\s*([-:])\s*", r"\1", value))
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item.strip() if isinstance(item, str) else item for item in items]
+
+
+def _ranks(items: list[Any]) -> list[int]:
+    ranks: set[int] = set()
+    for item in () if list(map(str.lower, map(str, items))) == ["all"] else items:
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", str(item))
+        if span is None or not int(span[1]) <= int(span[2] or span[1]) < MAX_RANKS:
+            raise ValueError(f"expected ranks under {MAX_RANKS}, such as 0,4-7")
+        ranks.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return sorted(ranks)
+
+
+def _split_bins(items: list[Any]) -> list[Any]:
+    split = [item.split(":") if isinstance(item, str) else item for item in items]
+    if not all(isinstance(item, list | tuple) and len(item) in (3, 4) for item in split):
+        raise ValueError("expected SIGNAL:LOW:HIGH[:BINS], such as grad:-0.01:0.01:30")
+    return [[plain_key(str(name)), float(low), float(high), *rest] for name, low, high, *rest in split]
+
+
+def _histograms(all_bins: tuple[Bins, ...]) -> tuple[Bins, ...]:
+    for bins in all_bins:
+        if bins.signal not in HISTOGRAM_SOURCES:
+            raise ValueError(f"{bins.signal!r} has no histogram{_suggestion(bins.signal, HISTOGRAM_SOURCES)}")
+        if not 0 < bins.high - bins.low < math.inf:
+            raise ValueError(f"the range of {bins.signal} must be finite, and rise")
+    if len({bins.signal for bins in all_bins}) < len(all_bins):
+        raise ValueError("a signal can have only one histogram")
+    return all_bins
+
+
 def _signals(names: tuple[str, ...]) -> tuple[str, ...]:
-    lowered = tuple(name.strip().lower().replace("-", "_") for name in names)
-    for name in lowered:
-        if name != "all" and name not in SIGNALS:
+    sets = {"all": tuple(SIGNALS), DEFAULT: DEFAULT_SIGNALS}
+    expanded = dict.fromkeys(each for name in map(plain_key, names) for each in sets.get(name, (name,)))
+    for name in expanded:
+        if name not in SIGNALS:
             raise ValueError(f"no signal is called {name!r}{_suggestion(name, SIGNALS)}")
-    return tuple(SIGNALS) if "all" in lowered else lowered
+    return tuple(expanded)
 
 
 def _address(address: str) -> str:
@@ -156,8 +201,10 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else f"; there are {', '.join(known)}"
 
 
+_ITEMS: dict[str, Callable[[list[Any]], list[Any]]] = {"ranks": _ranks, "histograms": _split_bins}
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "endpoint": endpoint.normalise,
     "signals": _signals,
+    "histograms": _histograms,
     "metrics": _address,
 }

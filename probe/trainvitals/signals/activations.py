@@ -1,230 +1,142 @@
-"""The `activation` and `activation_grad` signals, and the count of tokens.
+"""The `activation`, `activation_input` and `activation_grad` signals."""
 
-What one outermost forward measures is held only by hooks on its graph, and joins the step when a
-backward reaches it. Evaluation, generation and shape inference therefore never count.
-"""
-
-import threading
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
-from torch.nn import Module
 
 from trainvitals import private
 from trainvitals.boundary import guarded
-from trainvitals.cycle.draft import Measurement, Scaled, next_moment
-from trainvitals.kernels.reading import Reading
-from trainvitals.layouts import dtensor
-from trainvitals.layouts.world import rank_and_world_size
-from trainvitals.protocol.frames import NO_CYCLE, Entry
-from trainvitals.signals.nested import first_float, tensors_in, token_count
+from trainvitals.cycle.measurement import Measurement
+from trainvitals.cycle.passes import IGNORED, Call, Visit
+from trainvitals.protocol.frames import NO_CYCLE
+from trainvitals.protocol.selection import DEFAULT, matches
+from trainvitals.signals.collector import Collector
+from trainvitals.signals.nested import first_float, float_inputs
 from trainvitals.structure.sites import Role, Site
 
 if TYPE_CHECKING:
     from trainvitals.cycle.session import Session
 
-PART = "activation"
-_MAX_LOOSE = 1 << 14
+VALUE, INPUT, GRADIENT = "activation", "activation_input", "activation_grad"
 
 
-@dataclass(slots=True, eq=False)
-class Visit:
-    """One outermost call."""
+class Activations(Collector):
+    signals = (VALUE, INPUT, GRADIENT)
 
-    site: Site | None
-    training: bool = False
-    moment: int = 0
-    tokens: int | None = None
-    reached: bool = False
-    # The block whose call is under way.
-    block: Site | None = None
-    has_values: bool = False
-    calls: dict[Site, int] = field(default_factory=dict)
-    measurements: list[Measurement] = field(default_factory=list)
-    # Calls made without grad. Reentrant checkpointing gives them a graph when it runs them again.
-    graphless: list[tuple[Site, int]] = field(default_factory=list)
-
-
-IGNORED = Visit(None)
-
-
-class _Thread(threading.local):
-    visit: Visit | None = None
-
-
-class Activations:
     def __init__(self, session: "Session") -> None:
-        self._session = session
-        self.thread = _Thread()
-        self._values = "activation" in session.signals
-        self._gradients = "activation_grad" in session.signals
+        super().__init__(session)
+        self._passes = session.passes
         self._taps: dict[str, Site] = {}
-        self._graphless: dict[Site, list[int]] = defaultdict(list)
-        self._seen: set[Site] = set()
-        self._loose: Visit | None = None
-        # The forward that backward is now passing through.
-        self.in_backward = Visit(None, reached=True)
-        self._trains_in_eval_mode = True
-        # Whether each forward since the last counted backward looked like training.
-        self._forwards: set[bool] = set()
-        self._after_evaluation = False
+        self._values = False
+        # The sites that are read on every step, and those of them whose gradient is.
+        self._targets: set[Site] = set()
+        self._graded: set[Site] = set()
 
-    @guarded(PART)
-    def enter(self, site: Site, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
-        """For an outermost call. The caller keeps the result in `thread.visit` until it returns."""
-        if not (module.training and torch.is_grad_enabled()):
-            self._session.poll()
-        if private.in_backward() or self._session.muted or private.is_tracing():
-            return IGNORED
-        # Validation that forgot no_grad must not claim the step's late logs.
-        trains = torch.is_grad_enabled() and (module.training or self._trains_in_eval_mode)
-        if trains and not self._session.follows_thread():
-            return IGNORED
-        self._after_evaluation = not trains
-        if not torch.is_grad_enabled():
-            return IGNORED
-        self._forwards.add(trains)
-        if trains:
-            self._session.begin("forward")
-        return Visit(site, module.training, next_moment(), token_count(args, kwargs))
-
-    @guarded(PART)
-    def leave(self, site: Site, visit: Visit, output: object, outermost: bool) -> None:
-        if visit is IGNORED:
-            if site.role is not Role.OTHER and private.in_backward() and not self._session.muted:
-                self._recomputed(site, output)
-            return
-        if site.role is Role.BLOCK or (site.role is Role.PART and self._session.periodic):
-            self.observe(site, visit, first_float(output))
-        if outermost:
-            if (
-                site.role is Role.ROOT
-                and self._session.periodic
-                and not (visit.has_values or self._session.settings.compiled_taps)
+    def arrange(self, sites: Sequence[Site]) -> None:
+        signals, globs = self.session.panel.signals, self.session.panel.selection.targets
+        self._values = VALUE in signals
+        usual, named = DEFAULT in globs, [glob for glob in globs if glob != DEFAULT]
+        self._targets = {
+            site
+            for site in sites
+            if (usual and site.role is Role.BLOCK)
+            or (site.role is not Role.ROOT and matches(site.name, named))
+        }
+        self._graded = self._targets if GRADIENT in signals else set()
+        for site in sites:
+            if site in self._targets or (usual and site.role is Role.PART):
+                site.watch(self._entered if INPUT in signals else None, self._left, site in self._targets)
+            elif site.role is Role.ROOT and self._values and matches(site.name, named):
+                site.watch(after=partial(self._left_root, True), always=True)
+            elif (
+                site.role is Role.ROOT and self._values and usual and not self.session.settings.compiled_taps
             ):
-                # The whole model is compiled, or has no children, so this is the only edge.
-                self.observe(site, visit, first_float(output, at_least=1))
-            for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(partial(self._reached, visit))
+                site.watch(after=partial(self._left_root, False))
 
     @guarded("tap")
     def tap(self, name: str, tensor: Tensor) -> None:
-        visit = self.thread.visit
-        if visit is not None:
-            if visit is not IGNORED:
-                self.observe(self.tap_site(name), visit, tensor)
-        elif self._values and not (self._after_evaluation or self._session.muted or private.in_backward()):
-            measurement = self.measure("activation", self.tap_site(name), NO_CYCLE, tensor)
-            self._session.current_draft().measurements.append(measurement)
+        visit = self._passes.thread.visit
+        if visit is None:
+            if self._values and self._passes.takes_loose_values():
+                measurement = self.measure(VALUE, self.tap_site(name), NO_CYCLE, tensor)
+                self.session.journal.current().measurements.append(measurement)
+        elif visit is not IGNORED:
+            self.add_tap(self.tap_site(name), visit, tensor)
 
     def tap_site(self, name: str) -> Site:
         if name not in self._taps:
-            registry = self._session.registry
+            registry = self.session.registry
             stage = registry.place.stages[0]
             module = registry.named.get((stage, name))
-            shown = f"tap/{name}" if module and module.role in (Role.BLOCK, Role.PART) else str(name)
-            self._taps[name] = Site(shown, Role.TAP, stage=stage)
+            is_taken = module is not None and (
+                module.role in (Role.BLOCK, Role.PART) or module in self._targets
+            )
+            self._taps[name] = Site(f"tap/{name}" if is_taken else str(name), Role.TAP, stage=stage)
         return self._taps[name]
 
-    def is_evaluation(self) -> bool:
-        """Attacks and saliency maps call backward on a model in eval mode."""
-        return self._forwards == {False}
+    def add_tap(self, site: Site, visit: Visit, tensor: Tensor) -> None:
+        if self._values and not private.is_transformed(tensor):
+            visit.measurements.append(self.measure(VALUE, site, visit.count(site), tensor))
 
-    def no_backward_counted(self) -> None:
-        """An optimizer has stepped all the same, so what looked like evaluation was training."""
-        if self.is_evaluation():
-            self._trains_in_eval_mode = True
-            self._forwards.clear()
-
-    def before_backward(self) -> None:
-        self._after_evaluation = False
-        self._forwards.clear()
-        self._graphless.clear()
-        self._seen.clear()
-        self.in_backward, self._loose = self._loose or Visit(None, reached=True), None
-
-    def observe(self, site: Site, visit: Visit, tensor: Tensor | None) -> None:
-        if tensor is None or private.is_transformed(tensor):
-            return
-        cycle = self.add_value(site, visit, tensor)
-        if site.role is Role.BLOCK and self._gradients and not self._hook(site, visit, cycle, tensor):
-            visit.graphless.append((site, cycle))
-
-    def add_value(self, site: Site, visit: Visit, tensor: Tensor) -> int:
-        """Returns the call's cycle."""
-        cycle = visit.calls.get(site, 0)
-        visit.calls[site] = cycle + 1
-        visit.has_values |= site.role is not Role.TAP
-        if self._values:
-            visit.measurements.append(self.measure("activation", site, cycle, tensor))
-        return cycle
-
-    def loose_visit(self) -> Visit:
-        """For a compiled function that calls the model. It lasts until the next backward."""
-        if self._loose is None or len(self._loose.measurements) > _MAX_LOOSE:
-            self._session.begin("forward")
-            self._loose = Visit(None, training=True)
-        return self._loose
-
-    def measure(
-        self, signal: str, site: Site, cycle: int, tensor: Tensor, scale: Reading | None = None
-    ) -> Measurement:
-        meter, registry = self._session.meter, self._session.registry
-        share = dtensor.share_of(tensor)
-        entry = site.entries.get((signal, cycle)) if share is dtensor.WHOLE else None
-        if entry is None:
-            # Peers whose pieces are known to differ report under their own ranks.
-            known_piece = share.shards == dtensor.mesh_size(tensor) > 1
-            shard = rank_and_world_size()[0] if known_piece else registry.place.data_index
-            maybe_split = registry.tensor_parallel and not known_piece
-            entry = meter.manifest.id_of(
-                Entry(signal, site.name, cycle, site.stage, shard, 0, maybe_split, site.layer)
-            )
-            if share is dtensor.WHOLE:
-                site.entries[signal, cycle] = entry
-        by_token = site.whole_tokens and not share.splits_last_dimension and tensor.dim() > 0
-        reading = meter.summarise([dtensor.local(tensor) if share.terms == 1 else None], by_token)
-        return Measurement([entry], Scaled(reading, scale))
-
-    def commit(self, visit: Visit) -> bool:
-        """False outside a backward that trains, such as a saliency map's autograd.grad."""
-        if not self._session.backward_trains():
-            return False
-        if visit is IGNORED:
-            return True
-        self.in_backward = visit
-        if not visit.reached:
-            visit.reached = True
-            self._trains_in_eval_mode = not visit.training
-            draft = self._session.draft
-            draft.measurements += visit.measurements
-            visit.measurements = []
-            self._seen.update(visit.calls)
-            for site, cycle in visit.graphless:
-                self._graphless[site].append(cycle)
-            if visit.tokens is not None:
-                moment, count = draft.tokens.get(id(visit.site), (visit.moment, 0))
-                draft.tokens[id(visit.site)] = (min(moment, visit.moment), count + visit.tokens)
-        return True
-
+    @guarded(GRADIENT)
     def add_gradient(self, site: Site, visit: Visit, cycle: int, gradient: Tensor | None) -> None:
-        if self.commit(visit) and gradient is not None:
-            scale = self._session.loss_scale
-            self._session.draft.measurements.append(
-                self.measure("activation_grad", site, cycle, gradient, scale)
-            )
+        if self._passes.commit(visit) and gradient is not None and site in self._graded:
+            self._add_in_backward(self.measure(GRADIENT, site, cycle, gradient, self.session.loss_scale))
 
     def add_recomputed(self, site: Site, tensor: Tensor) -> None:
-        if self._values and self._session.backward_trains():
-            measurement = self.measure("activation", site, NO_CYCLE, tensor)
+        if self._values and site.watchers[True] and self.session.backward_trains():
+            measurement = self.measure(VALUE, site, NO_CYCLE, tensor)
             # Backward meets outputs in the reverse of the order in which they were computed.
             measurement.moment *= -1
-            self._session.draft.measurements.append(measurement)
+            self._add_in_backward(measurement)
+
+    @guarded(VALUE)
+    def recomputed(self, site: Site, output: object) -> None:
+        """For a call that is no part of a training forward, which in backward is a checkpoint's."""
+        if not (site in self._targets and private.in_backward() and self.session.backward_trains()):
+            return
+        if (tensor := first_float(output)) is None:
+            return
+        if self._passes.graphless.get(site):
+            self._hook(site, IGNORED, self._passes.graphless[site].pop(), tensor)
+        elif site not in self._passes.seen:
+            # The script checkpoints blocks outside any module call, so this is their only run with grad.
+            self.add_recomputed(site, tensor)
+            if site in self._graded:
+                self._hook(site, IGNORED, NO_CYCLE, tensor)
+
+    @guarded(INPUT)
+    def _entered(self, call: Call) -> None:
+        tensor = next(float_inputs(call.args, call.kwargs), None)
+        if tensor is not None and not private.is_transformed(tensor):
+            call.visit.measurements.append(self.measure(INPUT, call.site, call.cycle, tensor))
+
+    @guarded(VALUE)
+    def _left(self, call: Call) -> None:
+        self._observe(call, first_float(call.output))
+
+    @guarded(VALUE)
+    def _left_root(self, asked_for: bool, call: Call) -> None:
+        # Where the whole model is compiled, or has no children, this is the only edge.
+        if call.site is call.visit.site and (asked_for or not call.visit.has_values):
+            self._observe(call, first_float(call.output, at_least=1))
+
+    def _observe(self, call: Call, tensor: Tensor | None) -> None:
+        if tensor is None or private.is_transformed(tensor):
+            return
+        site, visit = call.site, call.visit
+        visit.has_values = True
+        if self._values:
+            visit.measurements.append(self.measure(VALUE, site, call.cycle, tensor))
+            call.record = visit.measurements[-1].result
+        if site in self._graded and not self._hook(site, visit, call.cycle, tensor):
+            visit.graphless.append((site, call.cycle))
+
+    def _add_in_backward(self, measurement: Measurement) -> None:
+        measurement.forward = self._passes.in_backward.key
+        self.session.journal.draft.measurements.append(measurement)
 
     def _hook(self, site: Site, visit: Visit, cycle: int, tensor: Tensor) -> bool:
         """Hooks the graph's node, not the tensor: that leaves nothing on what the script may save."""
@@ -233,25 +145,10 @@ class Activations:
         tensor.grad_fn.register_prehook(partial(self._gradient, site, visit, cycle, tensor.output_nr))
         return True
 
-    def _recomputed(self, site: Site, output: object) -> None:
-        tensor = first_float(output)
-        if tensor is None or site.role is not Role.BLOCK or not self._session.backward_trains():
-            return
-        if self._graphless.get(site):
-            self._hook(site, IGNORED, self._graphless[site].pop(), tensor)
-        elif site not in self._seen:
-            # The script checkpoints blocks outside any module call, so this is their only run with grad.
-            self.add_recomputed(site, tensor)
-            if self._gradients:
-                self._hook(site, IGNORED, NO_CYCLE, tensor)
-
-    @guarded(PART)
+    @guarded(GRADIENT)
     def _gradient(
         self, site: Site, visit: Visit, cycle: int, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
         self.add_gradient(site, visit, cycle, gradients[index])
-        self.in_backward.block = site
-
-    @guarded(PART)
-    def _reached(self, visit: Visit, _gradients: object) -> None:
-        self.commit(visit)
+        if site.role is Role.BLOCK:
+            self._passes.in_backward.block = site

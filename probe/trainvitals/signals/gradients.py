@@ -13,7 +13,8 @@ import torch
 
 from trainvitals import private
 from trainvitals.boundary import guarded
-from trainvitals.cycle.draft import Draft, LateRead, Scaled
+from trainvitals.cycle.draft import Draft, LateRead
+from trainvitals.cycle.measurement import Scaled
 from trainvitals.cycle.trainee import Trainee
 from trainvitals.kernels.reading import Reading, snapshot
 from trainvitals.layouts import dtensor

@@ -9,13 +9,13 @@ from torch.utils.hooks import RemovableHandle
 
 from trainvitals import notices
 from trainvitals.boundary import guarded
-from trainvitals.cycle.draft import Draft, Measurement, Scaled
+from trainvitals.cycle.draft import Draft
+from trainvitals.cycle.measurement import Measurement
 from trainvitals.cycle.trainee import Trainee
 from trainvitals.kernels.reading import Reading
 from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.layouts.world import rank_and_world_size
-from trainvitals.protocol.frames import Entry
 from trainvitals.signals.meter import Meter
 
 SIGNAL = "grad_local"
@@ -73,10 +73,8 @@ class LocalGradients:
         gradient = dtensor.local(target.grad)
         rank = rank_and_world_size()[0]
         entries = [
-            self._meter.manifest.id_of(
-                Entry(SIGNAL, held.name, stage=held.stage, shard=rank, layer=held.layer)
-            )
+            self._meter.manifest.id_of(held.entry(SIGNAL)._replace(shard=rank, shards=1))
             for held, _ in members
         ]
         pieces = [gradient if span is None else gradient.view(-1)[slice(*span)] for _, span in members]
-        latest[id(target)] = Measurement(entries, Scaled(self._meter.summarise(pieces), scale))
+        latest[id(target)] = self._meter.measure(SIGNAL, entries, pieces, scale)

@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from trainvitals import notices
-from trainvitals.cycle.draft import Draft, Measurement, Scaled, Term
+from trainvitals.cycle.draft import Draft, Term
+from trainvitals.cycle.measurement import Measurement, Scaled, Vectors
 from trainvitals.cycle.trainee import Trainee
-from trainvitals.kernels.reading import Reading, snapshot
-from trainvitals.kernels.summarise import Summariser
+from trainvitals.kernels import counting
+from trainvitals.kernels.reading import Array, Reading, fetched, snapshot
+from trainvitals.kernels.summarise import Summariser, real_values
 from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
+from trainvitals.protocol import summary
 from trainvitals.protocol.frames import MAX_VALUES
+from trainvitals.protocol.selection import Bins
+from trainvitals.signals import histograms
 from trainvitals.transport.manifest import Manifest
 
 _PLAIN_TYPES = frozenset(dtensor.PLAIN_TYPES)
@@ -30,9 +36,46 @@ class Taken(NamedTuple):
 
 
 class Meter:
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, zero_threshold: float) -> None:
         self.manifest = Manifest()
         self.summarise = Summariser(fused)
+        self._zero_threshold = zero_threshold
+        # By signal, on a step that takes histograms.
+        self.bins: dict[str, Bins] = {}
+
+    def measure(
+        self,
+        signal: str,
+        entries: list[int],
+        tensors: Sequence[Tensor | None],
+        scale: Reading | None = None,
+        by_token: bool = False,
+        known: Scaled | None = None,
+    ) -> Measurement:
+        """A record for each plain tensor, unless they are `known` from another signal."""
+        if known is None:
+            reading = self.summarise(tensors, by_token)
+            if self._zero_threshold:
+                reading = self._with_near_zeros(reading, tensors, scale)
+            known = Scaled(reading, scale)
+        vectors: tuple[Vectors, ...] = ()
+        if signal in self.bins:
+            vectors = histograms.of_tensors(self.manifest, self.bins[signal], entries, tensors, scale) or ()
+        return Measurement(entries, known, vectors)
+
+    def _with_near_zeros(
+        self, reading: Reading, tensors: Sequence[Tensor | None], scale: Reading | None
+    ) -> Reading:
+        threshold = self._zero_threshold * (scale.operand() if scale else 1.0)
+        readable = {row: it for row, it in enumerate(map(real_values, tensors)) if it is not None}
+
+        def combine(records: Array, counts: Array) -> Array:
+            records[:, summary.ZEROS] = np.nan
+            records[list(readable), summary.ZEROS] = counts
+            return records
+
+        counts = [counting.near_zero(tensor, threshold) for tensor in readable.values()]
+        return reading.joined([fetched(counts)], combine)
 
     def take(
         self,
@@ -46,7 +89,7 @@ class Meter:
         all_plain = _PLAIN_TYPES.issuperset(map(type, tensors))
         usual = trainee.usual_entries.get(signal)
         if all_plain and usual is not None and usual[0] == holdings:
-            return Taken(signal, Measurement(usual[1], Scaled(self.summarise(tensors), scale)), [])
+            return Taken(signal, self.measure(signal, usual[1], tensors, scale), [])
         known = trainee.entries.setdefault(signal, {})
         entries, terms = [], []
         local_tensors: list[Tensor | None] = []
@@ -74,7 +117,7 @@ class Meter:
         # Frozen weights must not be kept alive from here.
         if all_plain and len(entries) == len(holdings) == len(trainee.holdings):
             trainee.usual_entries[signal] = holdings, entries
-        return Taken(signal, Measurement(entries, Scaled(self.summarise(local_tensors), scale)), terms)
+        return Taken(signal, self.measure(signal, entries, local_tensors, scale), terms)
 
 
 def _can_travel(local: Tensor, share: dtensor.Share, holding: Holding) -> bool:

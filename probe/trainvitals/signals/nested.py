@@ -36,6 +36,14 @@ def first_float(output: object, at_least: int = 0) -> Tensor | None:
     return None
 
 
+def float_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    """Plain arguments first: what is nested is mostly a cache, or the tables of a position encoding."""
+    values = (*args, *kwargs.values())
+    yield from (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
+    nested = (tensor for value in values if not isinstance(value, Tensor) for tensor in tensors_in(value, 1))
+    yield from (tensor for tensor in nested if tensor.is_floating_point())
+
+
 def token_count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
     """Elements of the first integer input. Keywords have no reliable order, so `input_ids` goes first."""
     named = [batch.get("input_ids") for batch in (kwargs, *args[:1]) if isinstance(batch, Mapping)]

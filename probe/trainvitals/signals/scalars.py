@@ -1,101 +1,39 @@
-"""Losses, learning rates, clipper results and logged values."""
-
-import numpy as np
-from torch import Tensor
-from torch.optim import Optimizer
+"""The `scalars` signal: the values of tiny learnable parameters, such as gates and residual scales."""
 
 from trainvitals import notices
 from trainvitals.boundary import guarded
-from trainvitals.cycle.draft import ClipCall, Draft, Scaled
-from trainvitals.kernels.reading import Reading, snapshot
-from trainvitals.layouts import dtensor
-from trainvitals.protocol.frames import MAX_LOGGED_NAMES, MAX_VALUES
-from trainvitals.transport.manifest import fit_name
+from trainvitals.cycle.draft import Draft
+from trainvitals.cycle.measurement import Measurement, Vectors
+from trainvitals.cycle.trainee import Stepping
+from trainvitals.kernels.pieces import at_least_single
+from trainvitals.kernels.reading import fetched
+from trainvitals.protocol.selection import matches
+from trainvitals.signals.collector import Collector
 
-_MAX_GROUPS = 256
-_MAX_CLIPS = 1024
-
-
-@guarded("loss")
-def add_losses(draft: Draft, roots: object, seeds: object, scale: Reading | None) -> None:
-    """Takes the arguments of a backward call. A root with a gradient of its own is not a loss."""
-    tensors = list(roots) if isinstance(roots, list | tuple) else [roots]
-    given = list(seeds) if isinstance(seeds, list | tuple) else [seeds] * len(tensors)
-    for tensor, seed in zip(tensors, given, strict=False):
-        if isinstance(tensor, Tensor) and tensor.numel() == 1 and (seed is None or tensor.dim() == 0):
-            if dtensor.share_of(tensor) is dtensor.WHOLE:
-                draft.losses.append(Scaled(snapshot(dtensor.local(tensor)), scale))
-            else:
-                draft.loss_is_readable = False
-                notices.note("the loss is an unreduced DTensor; give its value to trainvitals.log(loss=...).")
+SIGNAL = "scalars"
+_TINY = 64
+# For one that a glob in `softplus` or `sigmoid` asks for.
+_NAMED = 1024
+_MAX_PARAMETERS = 1024
 
 
-@guarded("lr")
-def read_rates(optimizer: Optimizer, first: int, elements: list[int]) -> list[tuple[int, int, Reading]]:
-    """Groups are numbered from `first`."""
-    groups = zip(range(first, _MAX_GROUPS), optimizer.param_groups, elements, strict=False)
-    return [
-        (index, size, snapshot(group["lr"])) for index, group, size in groups if group.get("lr") is not None
-    ]
+class Scalars(Collector):
+    signals = (SIGNAL,)
 
-
-@guarded("clipping")
-def add_clip(draft: Draft, threshold: float, norm: Tensor | float | None) -> None:
-    share = dtensor.share_of(norm)
-    reading = None
-    if norm is not None and (share.terms == 1 or share.reduction == "norm2"):
-        reading = snapshot(dtensor.local(norm) if isinstance(norm, Tensor) else norm)
-    if len(draft.clips) < _MAX_CLIPS:
-        draft.clips.append(ClipCall(threshold, reading, share.term, share.terms))
-
-
-class Logbook:
-    """A value that cannot be logged is named once and left out; the others still count."""
-
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-
-    def add(self, draft: Draft, name: str, value: object) -> None:
-        if name not in self._names and len(self._names) == MAX_LOGGED_NAMES:
-            notices.note(f"log() takes at most {MAX_LOGGED_NAMES} names; further ones are left out.")
-            return
-        self._names.add(name)
-        try:
-            reading, is_scalar = _read(value, allow_text=name == "sample_ids")
-        except (TypeError, ValueError) as error:
-            notices.note(f"log({name}=...) is left out: {error}.")
-            return
-        if name == "sample_ids":
-            draft.sample_ids.append(reading)
-        else:
-            draft.logged.append((fit_name(name), reading, is_scalar))
-
-
-def _read(value: object, allow_text: bool) -> tuple[Reading, bool]:
-    if isinstance(value, Tensor):
-        if dtensor.share_of(value) is not dtensor.WHOLE:
-            raise ValueError("a DTensor must be replicated")
-        if (
-            value.is_complex()
-            or value.is_sparse
-            or value.is_meta
-            or (allow_text and value.is_floating_point())
-        ):
-            raise TypeError(f"this kind of {value.dtype} tensor has no plain values")
-        _check_size(value.numel())
-        return snapshot(dtensor.local(value)), value.numel() == 1
-    if isinstance(value, list | tuple):
-        _check_size(len(value))
-        if any(isinstance(item, Tensor) and not item.is_cpu for item in value):
-            raise TypeError("stack a list of device tensors first")
-        value = [item.tolist() if isinstance(item, Tensor) else item for item in value]
-    array = np.array(value)
-    _check_size(array.size)
-    if array.dtype.kind not in ("iuU" if allow_text else "biuf"):
-        raise TypeError("expected integers or strings" if allow_text else "expected numbers")
-    return Reading(array.reshape(-1)), array.ndim == 0
-
-
-def _check_size(size: int) -> None:
-    if not 0 < size <= MAX_VALUES:
-        raise ValueError(f"it must have 1 to {MAX_VALUES} elements")
+    @guarded(SIGNAL)
+    def after_step(self, stepping: Stepping, draft: Draft) -> None:
+        selection = self.session.panel.selection
+        globs = (*selection.softplus, *selection.sigmoid)
+        tiny = [
+            held
+            for held in stepping.trainee.chosen
+            if (held.elements <= _TINY and not held.is_ordinary)
+            or (globs and held.elements <= _NAMED and matches(held.name, globs))
+        ]
+        if len(tiny) > _MAX_PARAMETERS:
+            notices.note(f"`scalars` takes an optimizer's first {_MAX_PARAMETERS} tiny parameters.")
+        pairs = ((held, held.values_of(held.tensor)) for held in tiny[:_MAX_PARAMETERS] if held.in_order)
+        values = {held: at_least_single(it).clone() for held, it in pairs if it is not None}
+        lengths = [tensor.numel() for tensor in values.values()]
+        vectors = Vectors(self.entries_of(SIGNAL, list(values)), fetched(list(values.values())), lengths)
+        draft.measurements.append(Measurement.of(vectors))

@@ -2,46 +2,49 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from trainvitals.boundary import guarded
 from trainvitals.cycle.draft import Draft
-from trainvitals.cycle.trainee import Trainee
+from trainvitals.cycle.trainee import Stepping
 from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.protocol.catalogue import SIGNALS
-from trainvitals.signals.meter import Meter
+from trainvitals.protocol.selection import matches
+from trainvitals.signals.collector import Collector
 
 _ADAM = ("exp_avg", "exp_avg_sq")
 # Scalars of the schedule, which look like state beside a parameter of one element.
 _COUNTERS = ("step", "eta", "mu", "mu_product")
 
 
-@guarded("param")
-def measure_weights(meter: Meter, trainee: Trainee, frozen: list[Holding], draft: Draft) -> None:
-    holdings = trainee.holdings + frozen
-    meter.take("param", trainee, holdings, [held.cut(held.tensor) for held in holdings]).add_to(draft)
+class Weights(Collector):
+    signals = ("param",)
+
+    @guarded("param")
+    def after_step(self, stepping: Stepping, draft: Draft) -> None:
+        frozen = self.session.registry.frozen() if stepping.leads else []
+        globs = self.session.panel.selection.parameters
+        holdings = stepping.trainee.chosen + [held for held in frozen if matches(held.name, globs)]
+        weights = [held.cut(held.tensor) for held in holdings]
+        self.session.meter.take("param", stepping.trainee, holdings, weights).add_to(draft)
 
 
-@guarded("optimizer state")
-def measure_state(
-    meter: Meter, trainee: Trainee, optimizers: Sequence[Optimizer], signals: frozenset[str], draft: Draft
-) -> None:
-    """`optimizers` are the trainee's own and those that it stepped, which may keep the state."""
-    # Hashing a tensor runs Python code; looking up its id does not.
-    by_id = {id(tensor): state for each in optimizers for tensor, state in each.state.items() if state}
-    states = [by_id.get(id(holding.tensor), {}) for holding in trainee.holdings]
-    draft.signals.update(signals.intersection(_ADAM))
-    for key in dict.fromkeys(itertools.chain.from_iterable(states)):
-        if key not in _COUNTERS and (key if key in _ADAM else "exp_avg") in signals:
-            tensors = [
-                _part(state.get(key), held) for held, state in zip(trainee.holdings, states, strict=True)
-            ]
-            if any(tensor is not None for tensor in tensors):
-                meter.take(_signal_name(key), trainee, trainee.holdings, tensors).add_to(draft)
+class OptimizerState(Collector):
+    signals = _ADAM
+
+    @guarded("optimizer state")
+    def after_step(self, stepping: Stepping, draft: Draft) -> None:
+        trainee, states, signals = stepping.trainee, self.states_of(stepping), self.session.panel.signals
+        draft.signals.update(signals.intersection(_ADAM))
+        for key in dict.fromkeys(itertools.chain.from_iterable(states)):
+            if key not in _COUNTERS and (key if key in _ADAM else "exp_avg") in signals:
+                tensors = [
+                    _part(state.get(key), held) for held, state in zip(trainee.chosen, states, strict=True)
+                ]
+                if any(tensor is not None for tensor in tensors):
+                    self.session.meter.take(_signal_name(key), trainee, trainee.chosen, tensors).add_to(draft)
 
 
 def _part(state: object, holding: Holding) -> Tensor | None:

@@ -16,27 +16,58 @@ _HEAD_ATTRIBUTE = re.compile(r"(^|_)heads?($|_)")
 class Block(NamedTuple):
     node: Node
     parts: list[Node]
+    # Empty for the mere children of a model without blocks.
+    stack: str = ""
 
     @property
     def attends(self) -> bool:
-        return any(map(_is_attention, self.parts))
+        return any(map(is_attention, self.parts))
+
+    def members_of(self, part: Node) -> list[Node]:
+        """A feed-forward written as bare layers is all of them, although only the last one is its part."""
+        if _matrix_count(part) > 1:
+            return [part]
+        return [member for member in members(self.node) if member is part or member not in self.parts]
 
 
 def find_blocks(root: Node) -> list[Block]:
     """A model without blocks gives its children instead."""
     blocks = list(_blocks_under(root, set(_layers_under(root))))
     if blocks:
-        return [Block(node, _parts(node)) for node in blocks]
+        return [Block(node, _parts(node), _stack(parent, node)) for parent, node in blocks]
     return [Block(child, []) for child in _callable_children(root)]
 
 
-def _blocks_under(parent: Node, layers: set[Node]) -> Iterator[Node]:
+def members(node: Node) -> list[Node]:
+    return [child for child in _callable_children(node) if _matrix_count(child)]
+
+
+def norms(block: Node) -> list[Node]:
+    return [child for child in _callable_children(block) if is_norm(child) and not _matrix_count(child)]
+
+
+def is_norm(node: Node) -> bool:
+    return any("norm" in base.__name__.lower() for base in type(node.module).__mro__)
+
+
+def has_experts(part: Node) -> bool:
+    return any("expert" in node.attribute for node in part.walk())
+
+
+def _stack(parent: Node, block: Node) -> str:
+    """Blocks that are not in a list, such as `block1` and `block2`, are a stack if they share a stem."""
+    if isinstance(parent.module, _CONTAINERS) and (parent.name or block.attribute.isdecimal()):
+        return parent.name or "layers"
+    return block.name.rstrip("0123456789_.") or "layers"
+
+
+def _blocks_under(parent: Node, layers: set[Node]) -> Iterator[tuple[Node, Node]]:
     composites = [child for child in parent.children if _is_composite(child)]
     repeats = Counter(type(child.module) for child in composites)
     for child in composites:
         stacked = _is_stacked(parent, child, repeats[type(child.module)])
         if child in layers or (stacked and not _holds_stack(child, layers)):
-            yield child
+            yield parent, child
         else:
             yield from _blocks_under(child, layers)
 
@@ -64,7 +95,7 @@ def _holds_stack(node: Node, layers: set[Node]) -> bool:
     """True for a stage of several blocks, false for a block that keeps its experts in a list."""
     for inner in (node, *node.children):
         kinds = Counter(type(child.module) for child in inner.children if _matrix_count(child) > 1)
-        is_experts = "expert" in inner.name.rpartition(".")[2]
+        is_experts = "expert" in inner.attribute
         if isinstance(inner.module, _CONTAINERS) and max(kinds.values(), default=0) > 1 and not is_experts:
             return True
     return not layers.isdisjoint(node.walk())
@@ -73,26 +104,23 @@ def _holds_stack(node: Node, layers: set[Node]) -> bool:
 def _has_both_parts(node: Node) -> bool:
     if isinstance(node.module, nn.ModuleList | nn.ModuleDict):
         return False
-    members = _members(node)
-    attention = [member for member in members if _is_attention(member)]
-    rest = [member for member in members if member not in attention]
+    attention, rest = _attention_and_rest(node)
     expands = sum(_matrix_count(member) for member in rest) > 1
     has_table = any(isinstance(member.module, nn.Embedding) for member in rest)
     return 0 < len(attention) <= 2 and expands and not has_table
 
 
 def _parts(block: Node) -> list[Node]:
-    members = _members(block)
-    attention = [member for member in members if _is_attention(member)]
-    rest = [member for member in members if member not in attention]
+    attention, rest = _attention_and_rest(block)
     whole = [member for member in rest if _matrix_count(member) > 1]
     # A feed-forward written as bare layers beside the attention ends in its last one.
     feed_forward = whole or (rest[-1:] if attention else [])
-    return [member for member in members if member in attention or member in feed_forward]
+    return [member for member in members(block) if member in attention or member in feed_forward]
 
 
-def _members(node: Node) -> list[Node]:
-    return [child for child in _callable_children(node) if _matrix_count(child)]
+def _attention_and_rest(node: Node) -> tuple[list[Node], list[Node]]:
+    attention = list(filter(is_attention, members(node)))
+    return attention, [member for member in members(node) if member not in attention]
 
 
 def _callable_children(node: Node) -> list[Node]:
@@ -107,7 +135,7 @@ def _matrix_count(node: Node) -> int:
     return sum(len(shape) > 1 for shape in node.all_shapes)
 
 
-def _is_attention(node: Node) -> bool:
+def is_attention(node: Node) -> bool:
     """It counts heads, or projects to three times its width and back, or has four square matrices."""
     if _matrix_count(node) < 2 or any(_is_composite(inner) and _is_stack(inner) for inner in node.walk()):
         return False

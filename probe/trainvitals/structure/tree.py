@@ -29,6 +29,10 @@ class Node:
     def module(self) -> Module:
         return self.layers[-1]
 
+    @property
+    def attribute(self) -> str:
+        return self.name.rpartition(".")[2]
+
     def name_of(self, attribute: str) -> str:
         return f"{self.name}.{attribute}" if self.name else attribute
 

@@ -26,6 +26,7 @@ class Link:
         self._greeted_at: int | None = None
         self.farewell_at: float | None = None
         self.ring = None
+        self._changes: list[frames.Change] = []
         if (socket := endpoint.socket_path(address)) is not None:
             endpoint.prepare_folder(socket)
             self.ring = _open_ring(socket, process, ring_bytes)
@@ -41,6 +42,11 @@ class Link:
         if self._greeted_at is None:
             return True
         return self.ring is not None and self.ring.end - self._greeted_at > self.ring.capacity // 3
+
+    def take_changes(self) -> list[frames.Change]:
+        self._listen()
+        changes, self._changes = self._changes, []
+        return changes
 
     def send(self, frame: frames.Frame) -> None:
         data = frames.encode(frame)
@@ -86,6 +92,7 @@ class Link:
                 if isinstance(directions, frames.Directions):
                     self._answered, self._daemon_reads_ring = True, directions.reads_ring
                     self._dismissed = directions.heard_farewell
+                    self._changes = directions.changes or self._changes
                     if directions.needs_greeting:
                         self._greeted_at = None
 

@@ -16,7 +16,10 @@ class Manifest:
             if len(self.entries) == MAX_ENTRIES:
                 raise OverflowError(f"a rank can report on at most {MAX_ENTRIES} tensors")
             known = self._ids[entry] = len(self.entries)
-            self.entries.append(entry._replace(name=fit_name(entry.name), layer=fit_name(entry.layer)))
+            position = entry.position._replace(stack=fit_name(entry.position.stack))
+            self.entries.append(
+                entry._replace(name=fit_name(entry.name), layer=fit_name(entry.layer), position=position)
+            )
         return known
 
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import deque
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,12 +11,23 @@ from trainvitals import notices
 from trainvitals.cycle.draft import Draft
 from trainvitals.kernels.reading import Transfer
 from trainvitals.protocol import frames, summary
+from trainvitals.protocol.selection import Selection
 from trainvitals.protocol.settings import Settings
 from trainvitals.transport.identity import identify
 from trainvitals.transport.link import Link
 from trainvitals.transport.manifest import Manifest
 
 _EXIT_WAIT_SECONDS = 0.7
+
+
+class Standing(NamedTuple):
+    """What a rank would have said of itself when it finished a draft."""
+
+    place: frames.Place
+    step_source: frames.StepSource
+    selection: Selection
+    heard: int
+    fixed: list[str]
 
 
 class Outbox:
@@ -27,29 +39,35 @@ class Outbox:
         self.rollbacks = rollbacks
         self._process = os.urandom(8).hex()
         self._sequence = 0
-        self.waiting: deque[tuple[Draft, Transfer]] = deque()
+        self.waiting: deque[tuple[Draft, Transfer, Standing]] = deque()
         self._identity: frames.Identity | None = None
-        self._place = frames.Place()
+        self._standing: Standing | None = None
         self._link: Link | None = None
         self._greeted_with: object = None
 
-    def post(self, draft: Draft, place: frames.Place, step_source: frames.StepSource) -> None:
+    def post(self, draft: Draft, standing: Standing) -> None:
+        step_source = standing.step_source
         if self._identity is None:
             self._identity = identify(self._settings, step_source, self.rollbacks)
         elif self._identity.step_source == "guess" != step_source and draft.span:
             self._identity = msgspec.structs.replace(
                 self._identity, step_source=step_source, numbered_from=draft.step
             )
-        self._place = place
-        self.waiting.append((draft, Transfer(draft.readings)))
+        self.waiting.append((draft, Transfer(draft.readings), standing))
         self.send_arrived()
 
     def send_arrived(self) -> None:
         while self.waiting and self.waiting[0][1].arrived() and self.waiting[0][0].timed():
-            draft, transfer = self.waiting.popleft()
+            draft, transfer, self._standing = self.waiting.popleft()
             transfer.finish()
             link = self._greet()
-            link.send(draft.frame(self._process, self._next_sequence()))
+            for frame in draft.as_frames(self._process, self._next_sequence):
+                link.send(frame)
+
+    def take_changes(self) -> list[frames.Change]:
+        if self._link is None:
+            return []
+        return self._link.take_changes()
 
     def mark(self, step: int, phase: str) -> None:
         if self._link is not None and self._link.ring is not None:
@@ -90,16 +108,20 @@ class Outbox:
 
     def _greet(self) -> Link:
         assert self._identity is not None
+        assert self._standing is not None
         entries = self._manifest.entries
         if self._link is None:
             ring_bytes = self._settings.ring_megabytes << 20
             frame_bytes = 1024 + 2 * len(entries) * summary.WIDTH * 8
             self._link = Link(self._settings.endpoint, self._process, ring_bytes, frame_bytes)
-        contents = (len(entries), len(notices.notes), self._identity, self._place)
+        contents = (len(entries), len(notices.notes), self._identity, self._standing)
         if self._link.needs_greeting() or contents != self._greeted_with:
             self._greeted_with = contents
-            who = (self._process, self._next_sequence(), self._identity, self._place)
-            self._link.send(frames.Greeting(*who, entries, notices.notes, sorted(notices.failed_parts)))
+            place, _, selection, heard, fixed = self._standing
+            identity = msgspec.structs.replace(self._identity, interval=selection.interval)
+            who = (self._process, self._next_sequence(), identity, place)
+            said = (notices.notes, sorted(notices.failed_parts))
+            self._link.send(frames.Greeting(*who, entries, *said, selection, heard, fixed))
         return self._link
 
     def _next_sequence(self) -> int:

@@ -4,10 +4,10 @@ import threading
 
 from trainvitals.boundary import guarded
 from trainvitals.cycle.draft import Draft
-from trainvitals.protocol.frames import Place, StepSource
+from trainvitals.protocol.frames import Change
 from trainvitals.protocol.settings import Settings
 from trainvitals.transport.manifest import Manifest
-from trainvitals.transport.outbox import Outbox
+from trainvitals.transport.outbox import Outbox, Standing
 
 PART = "transport"
 
@@ -22,9 +22,15 @@ class Sender:
         self._lock = threading.RLock()
 
     @guarded(PART)
-    def post(self, draft: Draft, place: Place, step_source: StepSource) -> None:
+    def post(self, draft: Draft, standing: Standing) -> None:
         with self._lock:
-            self._outbox.post(draft, place, step_source)
+            self._outbox.post(draft, standing)
+
+    @guarded(PART)
+    def take_changes(self) -> list[Change]:
+        """What the daemon has announced since the last call."""
+        with self._lock:
+            return self._outbox.take_changes()
 
     def poll(self) -> None:
         if self._earlier or self._outbox.waiting:

@@ -1,0 +1,27 @@
+"""What the rows of all the signals' tables have in common."""
+
+import math
+
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.merge.scalars import Row
+
+
+def finished(table: str, labels: Row, figures: Row, known: bool) -> Row:
+    """Figures that lack a rank or a shard go under `partial`."""
+    columns = TABLES[table]
+    row = dict.fromkeys(columns) | {name: value for name, value in labels.items() if name in columns}
+    return row | (figures if known else {"partial": figures})
+
+
+def best_known(row: Row, column: str) -> float | None:
+    """The whole job's figure, else that of the ranks heard."""
+    return (row["partial"] or row)[column]  # type: ignore[no-any-return]
+
+
+def number(value: float) -> float | None:
+    """For a figure that has no meaning where it is not finite."""
+    return float(value) if math.isfinite(value) else None
+
+
+def whole_number(value: float) -> int | None:
+    return round(value) if math.isfinite(value) else None

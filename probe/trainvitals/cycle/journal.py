@@ -1,0 +1,98 @@
+"""The draft of the step now running, and when it is handed to the sender."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from trainvitals.cycle.draft import Draft
+from trainvitals.devices import Marker
+from trainvitals.signals import micro_batches
+from trainvitals.signals.logbook import Logbook
+
+if TYPE_CHECKING:
+    from trainvitals.cycle.session import Session
+
+_MAX_PENDING = 4096
+_LATE_LOG_SECONDS = 0.2
+_MAX_LATE_POSTS = 16
+
+
+class Journal:
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._counter = session.counter
+        self.draft = Draft()
+        # From a training forward to the next optimizer step.
+        self.running = False
+        self.has_backward = False
+        self._logbook = Logbook()
+        self._last_marker: Marker | None = None
+        self._ended_at, self._late_posts = math.inf, 0
+
+    def open(self) -> None:
+        """Training work is about to run, so the step before it has ended."""
+        self.send()
+        self.running = True
+
+    def start_clock(self) -> None:
+        self._last_marker = Marker(self._session.registry.device)
+
+    def current(self) -> Draft:
+        """Between steps, what is added belongs to the step just ended."""
+        draft = self.draft
+        if not self.running:
+            draft.step = self._counter.latest
+        if draft.pending() >= _MAX_PENDING:
+            self._send_early(logs_only=False)
+        return draft
+
+    def log(self, values: Mapping[str, object]) -> None:
+        draft = self.current()
+        for name, value in values.items():
+            if value is not None:
+                self._logbook.add(draft, name, value)
+        # Validation results must not wait for a next forward, which a checkpoint or a SIGTERM may hold off.
+        is_late = not self.running and time.monotonic() - self._ended_at > _LATE_LOG_SECONDS
+        if is_late and self._late_posts < _MAX_LATE_POSTS:
+            self._late_posts += 1
+            self.send()
+
+    def seal(self) -> None:
+        """An optimizer has stepped, or the script has given the step up."""
+        draft = self.draft
+        marker = Marker(self._session.registry.device)
+        draft.span = (draft.span[0] if draft.span else self._last_marker or marker, marker)
+        draft.ended_at, draft.lead, self._last_marker = time.time(), self._counter.lead, marker
+        self._ended_at, self._late_posts = time.monotonic(), 0
+        self.running = self.has_backward = False
+
+    def send(self) -> None:
+        if self.draft.step is not None:
+            draft, self.draft = self.draft, Draft()
+            self._post(draft)
+
+    def close(self) -> None:
+        if self.running:
+            self._send_early(logs_only=True)
+        else:
+            self.send()
+
+    def _send_early(self, logs_only: bool) -> None:
+        """The daemon adds a step's frames up, so a very long step need not pile up here."""
+        draft = self.draft
+        early = Draft(self._counter.candidates()[0] if draft.step is None else draft.step)
+        early.forwards = dict.fromkeys(draft.forwards)
+        for name in ("logged", "sample_ids", *(() if logs_only else ("losses", "measurements"))):
+            setattr(early, name, getattr(draft, name))
+            setattr(draft, name, [])
+        # Logging alone does not make a process a rank.
+        if self._counter.latest is not None or self.has_backward:
+            self._post(early)
+
+    def _post(self, draft: Draft) -> None:
+        if not draft.is_empty():
+            session = self._session
+            if session.panel.selection.micro_batches:
+                micro_batches.add_rows(draft, session.meter.manifest)
+            session.sender.post(draft, session.panel.standing(session.registry.place, self._counter.source))

@@ -1,0 +1,82 @@
+"""The settings that say what a probe takes. A rank tells its daemon which ones are in force."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from msgspec import Meta, Struct
+
+from trainvitals.protocol.catalogue.signals import ADAM_QUOTIENTS, DEFAULT_SIGNALS, SIGNALS
+
+# In `signals` and `targets`, it stands for what is taken when nothing is said.
+DEFAULT = "default"
+MAX_BINS = 1024
+_MAX_GLOBS = 256
+_LAST_STEP = 1 << 52
+
+Globs: TypeAlias = tuple[Annotated[str, Meta(max_length=256)], ...]
+
+
+class Bins(NamedTuple):
+    signal: str
+    low: float
+    high: float
+    bins: Annotated[int, Meta(ge=1, le=MAX_BINS)] = 30
+
+
+def _about(description: str, **limits: Any) -> Meta:
+    return Meta(description=description, **limits)
+
+
+def _globs(description: str) -> Meta:
+    return Meta(description=description, max_length=_MAX_GLOBS)
+
+
+class Selection(Struct, frozen=True, omit_defaults=True):
+    interval: Annotated[
+        int, _about("Periodic signals and per-tensor rows come on steps divisible by it.", ge=1, le=10**9)
+    ] = 10
+    signals: Annotated[tuple[str, ...], _about("A list, which may hold `default`; or `all`.")] = (
+        DEFAULT_SIGNALS
+    )
+    targets: Annotated[
+        Globs, _globs("Globs of the modules that the activation signals read. `default` is blocks and parts.")
+    ] = (DEFAULT,)
+    parameters: Annotated[
+        Globs, _globs("Globs of the parameters that signals other than `grad` and `grad_local` read.")
+    ] = ("*",)
+    ranks: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...],
+        _about("The ranks that take signals, such as `0,4-7`. Empty is all."),
+    ] = ()
+    first_step: Annotated[int, _about("The first step that takes signals.", ge=0, le=_LAST_STEP)] = 0
+    last_step: Annotated[int, _about("The last step that takes signals; 0 is none.", ge=0, le=_LAST_STEP)] = 0
+    micro_batches: Annotated[bool, _about("Also give each micro-batch's activations a row.")] = False
+    print_structure: Annotated[bool, _about("Print the modules, shapes and sites found, once.")] = False
+    call_sites: Annotated[Globs, _globs("Globs of the `FILE:LINE` whose calls `collectives` reads.")] = ("*",)
+    zero_threshold: Annotated[
+        float, _about("A magnitude up to this counts in `zeros`. It costs a second pass.", ge=0, le=1e30)
+    ] = 0.0
+    histograms: Annotated[
+        tuple[Bins, ...], _about("For the signal `histograms`: a list of `SIGNAL:LOW:HIGH[:BINS]`.")
+    ] = tuple(Bins(name, -1.0, 1.0) for name in ADAM_QUOTIENTS)
+    softplus: Annotated[Globs, _globs("Globs of the `scalars` to show after a softplus too.")] = ()
+    sigmoid: Annotated[Globs, _globs("Globs of the `scalars` to show after a sigmoid too.")] = ()
+    groups: Annotated[Globs, _globs("Globs of parameters, each pooled into a row of `groups`.")] = ()
+
+    def signals_of(self, rank: int, step: int) -> frozenset[str]:
+        chosen = (not self.ranks or rank in self.ranks) and self.first_step <= step <= (
+            self.last_step or step
+        )
+        return frozenset(name for name in self.signals if chosen or SIGNALS[name].everywhere)
+
+
+# What `trainvitals set` can change. The rest decide what a figure means, so a run keeps them.
+LIVE_KEYS = (
+    *("interval", "signals", "targets", "parameters", "ranks", "first_step", "last_step"),
+    *("micro_batches", "print_structure", "call_sites"),
+)
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)

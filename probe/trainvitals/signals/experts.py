@@ -1,0 +1,220 @@
+"""The `experts` signal: tokens per expert, from the choice that the router really made.
+
+A vector is the sum of the router's entropies, the number of tokens in that sum, and then the counts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainvitals import devices, notices, private
+from trainvitals.boundary import guarded
+from trainvitals.cycle.measurement import Measurement, Vectors
+from trainvitals.cycle.passes import IGNORED, Call, Visit
+from trainvitals.kernels.pieces import at_least_single, spread_rows
+from trainvitals.kernels.reading import Array, Reading, fetched
+from trainvitals.kernels.summarise import real_values
+from trainvitals.layouts import dtensor
+from trainvitals.protocol.frames import NO_CYCLE, Position
+from trainvitals.signals.collector import Collector
+from trainvitals.signals.logbook import read_values
+from trainvitals.signals.nested import first_float, float_inputs, tensors_in
+from trainvitals.structure.mixtures import Mixture
+from trainvitals.structure.sites import Role, Site
+
+if TYPE_CHECKING:
+    from trainvitals.cycle.session import Session
+
+SIGNAL = "experts"
+_MAX_LOGITS = 1 << 20
+_NO_ENTROPY = Reading(np.zeros(2))
+_UNSEEN = "the choice of experts in {} is not visible; give it to trainvitals.experts(name, counts)."
+
+
+@dataclass(slots=True)
+class _Routing:
+    """One call of a mixture, so far."""
+
+    mixture: Mixture[Site]
+    tokens: int | None = None
+    counts: Reading | None = None
+    entropy: Reading = _NO_ENTROPY
+    # By expert: the rows that it was given.
+    rows: dict[int, int] = field(default_factory=dict)
+
+
+class Experts(Collector):
+    signals = (SIGNAL,)
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._named: dict[tuple[Site | None, str], Site] = {}
+        # The blocks in which the script reports by itself.
+        self._told: set[str] = set()
+        # The mixtures whose experts have been seen to get unequal numbers of rows.
+        self._sparse: set[Site] = set()
+
+    def arrange(self, sites: Sequence[Site]) -> None:
+        for site in sites:
+            if (mixture := site.mixture) is not None:
+                site.watch(self._entered, self._left, always=True)
+                if mixture.scorer is not None:
+                    mixture.scorer.watch(after=partial(self._scored, site))
+                mixture.router.watch(after=partial(self._routed, site), always=True)
+                if mixture.together is not None:
+                    mixture.together.watch(partial(self._dispatched, site), always=True)
+                for index, expert in enumerate(mixture.apart):
+                    expert.watch(partial(self._expert_entered, site, index), always=True)
+
+    @guarded("experts()")
+    def report(self, name: str, counts: object, visit: Visit | None = None) -> None:
+        """The public call."""
+        passes = self.session.passes
+        visit = visit or passes.thread.visit
+        if visit is IGNORED or not (self.is_on() and (visit or passes.takes_loose_values())):
+            return
+        try:
+            reading = read_values(counts, allow_text=False)[0]
+        except (TypeError, ValueError) as error:
+            notices.note(f"experts({name!r}, ...) is left out: {error}.")
+            return
+        site = self._site_named(str(name), visit.block if visit else None)
+        measurement = self._measurement(site, visit.count(site) if visit else NO_CYCLE, _NO_ENTROPY, reading)
+        if visit and site.layer and site.layer not in self._told:
+            self._told.add(site.layer)
+            visit.measurements = [it for it in visit.measurements if not self._is_found_in(site.layer, it)]
+        (visit or self.session.journal.current()).measurements.append(measurement)
+
+    def _site_named(self, name: str, block: Site | None) -> Site:
+        if (block, name) not in self._named:
+            site = Site(name, Role.TAP, stage=self.session.registry.place.stages[0])
+            if block is not None:
+                site.name = name if f"{name}.".startswith(f"{block.name}.") else f"{block.name}.{name}"
+                site.layer, site.stage = block.name, block.stage
+                site.position = Position(block.position.stack, block.position.depth, "moe")
+            self._named[block, name] = site
+        return self._named[block, name]
+
+    def _is_found_in(self, layer: str, measurement: Measurement) -> bool:
+        entries = (self.session.meter.manifest.entries[it.entries[0]] for it in measurement.vectors)
+        return any((entry.signal, entry.layer) == (SIGNAL, layer) for entry in entries)
+
+    @guarded(SIGNAL)
+    def _entered(self, call: Call) -> None:
+        assert call.site.mixture is not None
+        call.visit.kept[SIGNAL, call.site] = _Routing(call.site.mixture)
+
+    @guarded(SIGNAL)
+    def _scored(self, site: Site, call: Call) -> None:
+        if (routing := call.visit.kept.get((SIGNAL, site))) is not None:
+            routing.entropy = _entropy(first_float(call.output), routing.mixture.size, is_linear=True)
+
+    @guarded(SIGNAL)
+    def _routed(self, site: Site, call: Call) -> None:
+        if (routing := call.visit.kept.get((SIGNAL, site))) is None:
+            return
+        fed = next(float_inputs(call.args, call.kwargs), None)
+        routing.tokens = None if fed is None else fed.shape[:-1].numel()
+        routing.counts = _counts(call.output, routing)
+        if self.session.panel.periodic and routing.mixture.scorer is None:
+            size = routing.mixture.size
+            scores = (
+                it for it in tensors_in(call.output) if it.is_floating_point() and it.shape[-1:] == (size,)
+            )
+            routing.entropy = _entropy(next(scores, None), size, is_linear=False)
+
+    @guarded(SIGNAL)
+    def _dispatched(self, site: Site, call: Call) -> None:
+        if (routing := call.visit.kept.get((SIGNAL, site))) is not None and routing.counts is None:
+            routing.counts = _counts((*call.args, *call.kwargs.values()), routing)
+
+    @guarded(SIGNAL)
+    def _expert_entered(self, site: Site, index: int, call: Call) -> None:
+        routing, fed = call.visit.kept.get((SIGNAL, site)), next(float_inputs(call.args, call.kwargs), None)
+        if routing is not None and fed is not None:
+            routing.rows[index] = routing.rows.get(index, 0) + fed.shape[:-1].numel()
+
+    @guarded(SIGNAL)
+    def _left(self, call: Call) -> None:
+        site, routing = call.site, call.visit.kept.pop((SIGNAL, call.site), None)
+        if routing is None or call.output is None or site.layer in self._told:
+            return
+        counts = routing.counts or self._rows_given(site, routing)
+        if counts is None:
+            counts = Reading(np.full(routing.mixture.size, np.nan))
+            call.visit.deferred.append(partial(self._explain, site))
+        shown = routing.mixture.router if site.role is Role.ROOT else site
+        call.visit.measurements.append(self._measurement(shown, call.cycle, routing.entropy, counts))
+
+    def _rows_given(self, site: Site, routing: _Routing) -> Reading | None:
+        """Experts that always get as many rows as each other are padded, or masked afterwards."""
+        rows = np.array([routing.rows.get(index, 0) for index in range(routing.mixture.size)], dtype=float)
+        if rows.min() < rows.max():
+            self._sparse.add(site)
+        return Reading(rows) if site in self._sparse else None
+
+    def _explain(self, site: Site) -> None:
+        if site.layer not in self._told and site not in self._sparse:
+            notices.note(_UNSEEN.format(site.class_name))
+
+    def _measurement(self, site: Site, cycle: int, entropy: Reading, counts: Reading) -> Measurement:
+        reading = entropy.joined([counts], lambda *parts: np.concatenate(parts, dtype=np.float64))
+        return Measurement.of(Vectors([self.entry_of(SIGNAL, site, cycle)], reading, summed=True))
+
+
+def _counts(values: object, routing: _Routing) -> Reading | None:
+    """From the first tensor with, for each token, either its experts' numbers or a flag per expert."""
+    size = routing.mixture.size
+    for tensor in tensors_in(values):
+        if tensor.is_floating_point() or tensor.dim() < 2 or private.is_transformed(tensor):
+            continue
+        if tensor.shape[:-1].numel() != routing.tokens or tensor.shape[-1] > size:
+            continue
+        local = dtensor.local(tensor)
+        if tensor.dtype == torch.bool and tensor.shape[-1] == size:
+            return fetched([local.reshape(-1, size).sum(0)])
+        if tensor.shape[-1] == size:
+            return _flags_or_numbers(local.reshape(-1, size), size)
+        if tensor.dtype != torch.bool:
+            return fetched([_tally(local, size)])
+    return None
+
+
+def _tally(numbers: Tensor, size: int) -> Tensor:
+    """A number outside the experts marks a dropped token, and on a device it would be fatal as an index."""
+    return devices.tally(numbers.reshape(-1).long().clamp(-1, size).add_(1), size + 2)[1:-1]
+
+
+def _flags_or_numbers(rows: Tensor, size: int) -> Reading:
+    """Where every token goes to every expert, each number occurs equally often."""
+    tokens = len(rows)
+
+    def choose(numbers: Array, flags: Array) -> Array:
+        # With two experts, a row of (0, 1) can be either.
+        return flags if (numbers != tokens).any() else numbers if size > 2 else numbers * np.nan
+
+    return fetched([_tally(rows, size)]).joined([fetched([rows.sum(0)])], choose)
+
+
+def _entropy(scores: Tensor | None, size: int, is_linear: bool) -> Reading:
+    """What a router returns may be logits, probabilities, or neither, such as sigmoid scores."""
+    values = real_values(scores)
+    if values is None or not values.numel() or values.shape[-1] != size:
+        return _NO_ENTROPY
+    rows = at_least_single(spread_rows(values.reshape(-1, size), max(_MAX_LOGITS // size, 1)))
+    facts = [torch.special.entr(rows.softmax(1)).sum()]
+    if not is_linear:
+        facts += [torch.special.entr(rows).sum(), rows.amin(), (rows.sum(1) - 1).abs().amax()]
+    return fetched(facts).joined([], partial(_judged, len(rows)))
+
+
+def _judged(tokens: int, facts: Array) -> Array:
+    if len(facts) == 1 or facts[2] < 0:
+        return np.array([facts[0], tokens])
+    # Half precision rounds a sum of probabilities by about this much.
+    return np.array([facts[1], tokens]) if facts[2] > 0 and facts[3] < 0.02 else np.zeros(2)
