@@ -34,7 +34,9 @@ Archive = Annotated[str | None, Option(metavar="DIR", help="The archive folder."
 Metrics = Annotated[
     str | None, Option(metavar="HOST:PORT", help="For /metrics and /healthz.", show_default="127.0.0.1:9877")
 ]
-Source = Annotated[Path, Argument(help="A run folder, ARCHIVE/RUN, live or finished.")]
+Source = Annotated[
+    Path, Argument(help="A run folder, ARCHIVE/RUN, live or finished, or another trainer's log.")
+]
 AllAttempts = Annotated[bool, Option("--all-attempts", help="Also the steps that a later attempt ran again.")]
 
 
@@ -91,11 +93,11 @@ def export(
     all_attempts: AllAttempts = False,
 ) -> None:
     """Write one table of a run, with each row's latest revision."""
-    from trainvitals_daemon.archive.reader import Run
     from trainvitals_daemon.reports.export import as_csv, as_jsonl
+    from trainvitals_daemon.source import open_source
 
     is_jsonl = format is Format.jsonl if format else output is not None and output.suffix.lower() == ".jsonl"
-    pieces = (as_jsonl if is_jsonl else as_csv)(Run(source, all_attempts), table.value)
+    pieces = (as_jsonl if is_jsonl else as_csv)(open_source(source, all_attempts), table.value)
     # A source that cannot be read must not cost the user an existing file.
     first = next(pieces, b"")
     with output.open("wb") if output else contextlib.nullcontext(sys.stdout.buffer) as file:
@@ -107,15 +109,17 @@ def export(
 def plot(
     source: Source,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", show_default="SOURCE/figures")
+        Path | None,
+        Option("--output", "-o", metavar="DIR", show_default="SOURCE/figures; for a log, ./NAME-figures"),
     ] = None,
     all_attempts: AllAttempts = False,
 ) -> None:
     """Draw a run's training curves and per-layer figures as PNG files."""
-    from trainvitals_daemon.archive.reader import Run
-    from trainvitals_daemon.reports.figures import save_figures
+    from trainvitals_daemon.reports.figures import default_folder, save_figures
+    from trainvitals_daemon.source import open_source
 
-    for path in save_figures(Run(source, all_attempts), output or source / "figures"):
+    opened = open_source(source, all_attempts)
+    for path in save_figures(opened, output or default_folder(opened)):
         print(path)
 
 

@@ -10,6 +10,8 @@ from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.reports.drawing import draw_line, finish_axes, use_log_scale
 
+_GAP_STRIDES = 10
+
 
 def training_curves(title: str, rows: Sequence[Row], incidents: Sequence[Row]) -> Figure:
     figure = Figure(figsize=(12, 7), layout="constrained")
@@ -55,16 +57,19 @@ def training_curves(title: str, rows: Sequence[Row], incidents: Sequence[Row]) -
 def _series(
     axes: Axes, rows: Sequence[Row], labels: Mapping[str, str | None], logarithmic: bool = False
 ) -> None:
+    # A log may give each value on steps of its own, and the rows in between are no gaps in its line.
+    rows = [
+        row for row in rows if row.get("missing_ranks") or any(row.get(name) is not None for name in labels)
+    ]
     steps = _column(rows, "step")
-    # A line must not run back from one attempt's end to the next one's start.
-    restarts = np.flatnonzero(np.diff(steps) <= 0) + 1
+    breaks = _breaks(steps)
     columns = {name: _column(rows, name) for name in labels}
     for name, values in columns.items():
         if np.isfinite(values).any():
             draw_line(
                 axes,
-                np.insert(steps, restarts, np.nan),
-                np.insert(values, restarts, np.nan),
+                np.insert(steps, breaks, np.nan),
+                np.insert(values, breaks, np.nan),
                 label=labels[name],
             )
     values = np.concatenate(list(columns.values()))
@@ -72,6 +77,13 @@ def _series(
     # One spike would otherwise flatten the rest of a loss curve.
     if len(finite) and (logarithmic or finite.max() > 20 * np.median(finite) > 0):
         use_log_scale(axes, values)
+
+
+def _breaks(steps: Floats) -> list[int]:
+    """A line must not run back from one attempt's end to the next one's start, or bridge a long silence."""
+    strides = np.diff(steps)
+    longest = _GAP_STRIDES * np.median(np.abs(strides)) if len(strides) else 0
+    return [int(index) + 1 for index in np.flatnonzero((strides <= 0) | (strides > longest))]
 
 
 def _column(rows: Sequence[Row], name: str) -> Floats:

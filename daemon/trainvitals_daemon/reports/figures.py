@@ -8,9 +8,15 @@ from matplotlib.figure import Figure
 
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.importers.log import Log
 from trainvitals_daemon.reports.curves import training_curves
 from trainvitals_daemon.reports.drawing import STYLE
 from trainvitals_daemon.reports.layers import VIEWS, layer_figure, layer_grid
+
+
+def default_folder(run: Run) -> Path:
+    """A log lies among another program's files, where the user may not be allowed to write."""
+    return Path(f"{run.name}-figures") if isinstance(run, Log) else run.folder / "figures"
 
 
 def save_figures(run: Run, folder: Path) -> Iterator[Path]:

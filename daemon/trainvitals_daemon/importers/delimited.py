@@ -1,0 +1,128 @@
+"""CSV and its kin: a header, then a row for each step."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.importers.columns import best_names, tidy
+from trainvitals_daemon.importers.file import TORN, LogFile
+from trainvitals_daemon.importers.records import Record, records_of
+from trainvitals_daemon.importers.values import AmbiguousValue, BadValue, decimal_mark_of, number
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+# The header is the line that one of these splits into the most names that have a meaning.
+_SEPARATORS = ",;\t| "
+_HEADER_WITHIN_LINES = 200
+_HEAD_CHARACTERS = 1 << 20
+_SAMPLE_CELLS = 50_000
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def recognises(file: LogFile) -> bool:
+    return _find_header(file) is not None
+
+
+def read(file: LogFile) -> Iterator[Record]:
+    header = _find_header(file)
+    assert header is not None
+    file.check_size(file.text.count("\n"), len({*header.names, *TABLES["steps"]}))
+    lines = file.text.split("\n")
+    cells = (cell for _, row in _rows(file, lines, header) for cell in row.values())
+    return records_of(
+        file, _rows(file, lines, header), "line", decimal_mark_of(itertools.islice(cells, _SAMPLE_CELLS))
+    )
+
+
+def _split(lines: Iterable[str], separator: str) -> "Reader":
+    return csv.reader(
+        map(str.strip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True
+    )
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return next(_split([line], separator), [])
+    except csv.Error:
+        return []
+
+
+def _find_header(file: LogFile) -> _Header | None:
+    lines = file.text[:_HEAD_CHARACTERS].split("\n")[:_HEADER_WITHIN_LINES]
+    candidates = []
+    for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        # numpy.savetxt writes its header as a comment.
+        names = [tidy(cell) for cell in _cells(line.removeprefix("# "), separator)]
+        if _is_header(names):
+            below = (_cells(other, separator) for other in lines[index + 1 :])
+            has_rows = any(_count_numbers(cells) >= min(2, len(names)) for cells in below)
+            # Prose splits at spaces too, and a title may be one word.
+            if has_rows or (separator != " " and len(best_names(names)) > 1):
+                candidates.append(((has_rows, len(best_names(names))), _Header(index + 1, separator, names)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _is_header(names: list[str]) -> bool:
+    return bool({"step", "loss"} & best_names(names).keys()) and not _count_numbers(names)
+
+
+def _count_numbers(cells: list[str]) -> int:
+    return sum(map(_is_number, cells))
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return number(cell) is not None
+    except BadValue as error:
+        return isinstance(error, AmbiguousValue)
+
+
+def _rows(file: LogFile, lines: list[str], header: _Header) -> Iterator[tuple[int, dict[str, str]]]:
+    names, key = header.names, _key_column(file, header.names, header.line)
+    # The line ends are put back for cells that span lines.
+    reader = _split((f"{line}\n" for line in itertools.islice(lines, header.line, None)), header.separator)
+    line = header.line
+    try:
+        for cells in reader:
+            start, line = line + 1, header.line + reader.line_num
+            if line > start and line >= len(lines) - 1 and cells[-1].endswith("\n"):
+                raise file.error("a quote opens here and is never closed", f"line {start}")
+            if not (key < len(cells) and (cells[key].isdigit() or _is_number(cells[key]))):
+                if _is_header(again := [tidy(cell) for cell in cells]) and len(best_names(again)) > 1:
+                    names, key = again, _key_column(file, again, line)
+                    continue
+                if len(cells) < len(names) or not _count_numbers(cells):
+                    if "".join(cells).strip("`-:| \t"):
+                        file.note("lines that are not rows of the table were passed over", f"line {line}")
+                    continue
+            if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
+                hint = "; quote numbers that have a comma" if header.separator == "," else ""
+                raise file.error(f"{len(cells)} cells under {len(names)} column names{hint}", f"line {line}")
+            if len(cells) < len(names) and line == len(lines):
+                file.note(TORN, f"line {line}")
+                continue
+            row = dict(zip(names, cells, strict=False))
+            # A column without a name is a row index, or comes from a separator at the end.
+            row.pop("", None)
+            yield line, row
+    except csv.Error as error:
+        raise file.error(f"not valid CSV ({error}); is a quote left open?", f"line {line + 1}") from error
+
+
+def _key_column(file: LogFile, names: list[str], line: int) -> int:
+    """The index of the column that every row fills."""
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise file.error(f"two columns are named {name}", f"line {line}")
+        seen.add(name)
+    best = best_names(names)
+    return names.index(best.get("step") or best["loss"])

@@ -1,0 +1,112 @@
+"""A log's records as the tables of a run."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import polars as pl
+
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.archive.reader import Run
+from trainvitals_daemon.detectors.incidents import Incidents
+from trainvitals_daemon.importers.attempts import Attempt, Attempts
+from trainvitals_daemon.importers.columns import best_names, column_of
+from trainvitals_daemon.importers.file import LogFile
+from trainvitals_daemon.importers.records import Record
+from trainvitals_daemon.merge.scalars import Row
+from trainvitals_daemon.merge.step import MergedStep
+
+# The years 2001 to 5138 in seconds. Less is time since the start, and more is in milliseconds.
+_EARLIEST, _LATEST = 1e9, 1e11
+
+
+class Log(Run):
+    """Stands in for a run folder. `folder` is the path given, which is usually a file."""
+
+    def __init__(self, path: Path, file: LogFile, records: Iterable[Record], all_attempts: bool) -> None:
+        self.folder = path
+        self.name = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+        reader = Attempts(file)
+        attempts = reader.read(records)
+        if not attempts:
+            raise file.error("it has no step with a number to read")
+        self._replaced = {} if all_attempts else _run_again(attempts)
+        if hidden := sum(map(len, self._replaced.values())):
+            file.note(f"a restart ran {hidden:,} steps again; --all-attempts also shows the earlier ones")
+        columns = _columns(list(reader.names), attempts)
+        if not {"loss", "grad_norm"} & set(columns.values()):
+            file.note("no column is named as a loss or a gradient norm, so no alert on these can be raised")
+        blank = _blank("steps") | {"missing_ranks": [], "revision": 0} | dict.fromkeys(columns.values())
+        self._by_attempt = {attempt.number: _step_rows(attempt, columns, blank) for attempt in attempts}
+        self.notes = list(file.notes.values())
+
+    def rows(self, table: str) -> list[Row]:
+        tables = self._by_attempt if table == "steps" else self._alerts if table == "alerts" else {}
+        return [
+            row
+            for attempt, rows in tables.items()
+            for row in rows
+            if row["step"] not in self._replaced.get(attempt, ())
+        ]
+
+    def chunks(self, table: str, signals: tuple[str, ...] = ()) -> Iterator[pl.DataFrame]:
+        return iter(())
+
+    @cached_property
+    def _alerts(self) -> dict[int, list[Row]]:
+        return {attempt: _replay(attempt, rows) for attempt, rows in self._by_attempt.items()}
+
+
+def _blank(table: str) -> Row:
+    return dict.fromkeys(TABLES[table])
+
+
+def _run_again(attempts: list[Attempt]) -> dict[int, set[int]]:
+    replaced, later = {}, set[int]()
+    for attempt in reversed(attempts):
+        replaced[attempt.number] = later.intersection(attempt.steps)
+        later.update(attempt.steps)
+    return replaced
+
+
+def _columns(names: list[str], attempts: list[Attempt]) -> dict[str, str]:
+    """The column for each of the log's names. One of ours with another meaning there gets a prefix."""
+
+    def is_a_date(name: str) -> bool:
+        held = (values[name] for attempt in attempts for values in attempt.steps.values() if name in values)
+        return next(held, 0) >= _EARLIEST
+
+    usable = (name for name in names if column_of(name) != "time" or is_a_date(name))
+    chosen = {name: column for column, name in best_names(usable).items() if column != "step"}
+    taken = {"step", "time", "missing_ranks", *chosen.values()}
+    return {
+        name: chosen.get(name) or (f"log_{name}" if name in taken else name)
+        for name in names
+        if name != "revision"
+    }
+
+
+def _step_rows(attempt: Attempt, columns: dict[str, str], blank: Row) -> list[Row]:
+    """Empties the attempt as it goes, so that a long log is not held twice."""
+    flags = [name for name, column in TABLES["steps"].items() if column.kind == "bool"]
+    rows = []
+    for step in sorted(attempt.steps):
+        row = blank.copy()
+        values = attempt.steps.pop(step)
+        values.pop("revision", None)
+        row.update(zip(map(columns.__getitem__, values), values.values(), strict=True))
+        row["attempt"], row["step"] = attempt.number, step
+        for name in flags:
+            if row[name] is not None:
+                row[name] = bool(row[name])
+        if row["time"] is not None and row["time"] > _LATEST:
+            row["time"] /= 1000
+        rows.append(row)
+    return rows
+
+
+def _replay(attempt: int, rows: list[Row]) -> list[Row]:
+    incidents = Incidents()
+    events = [event for row in rows for event in incidents.observe(MergedStep(row))]
+    latest = {(event.row["step"], event.row["kind"]): event.row for event in [*events, *incidents.finish()]}
+    return [_blank("alerts") | latest[key] | {"attempt": attempt} for key in sorted(latest)]
