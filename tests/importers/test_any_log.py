@@ -29,6 +29,7 @@ SAVED = {
     "capitals": lambda text: text.upper().replace("NULL", "null"),
     "title": lambda text: "Mon entraînement\n\n".encode("cp1252") + text.encode(),
     "colour": lambda text: re.sub(r"\d+\.\d+", "\x1b[1;32m\\g<0>\x1b[0m", text),
+    "web page": lambda text: text.replace(" ", "\xa0"),
     "no last line end": str.rstrip,
 }
 

@@ -98,6 +98,11 @@ def test_jsonl_among_other_output(read, cells):
     assert "line 5: the last entry is cut off" in log.notes[0]
 
 
+def test_jsonl_that_splits_like_a_table(read, cells):
+    log = read('{"lr": 1.0, "loss": 2.5, "step": 1.0}\n{"lr": 1.0, "loss": 2.25, "step": 2.0}\n')
+    assert cells(log, "step", "loss") == [(1, 2.5), (2, 2.25)]
+
+
 def test_an_array_of_objects(read, cells):
     assert cells(read([{"_step": 1, "loss": 2}, {"_step": 2, "loss": None, "lr": 1}]), "loss") == [2, None]
 

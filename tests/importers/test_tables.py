@@ -73,6 +73,8 @@ def test_other_cells_settle_the_decimal_mark(read, cells, text, expected):
         ("step,loss\n", "no step with a number"),
         ("", "the file is empty"),
         ("Dear diary\n", "not a known log"),
+        ("Estimating the loss\nstep 250: train loss 1.96, val loss 2.06\n", "not a known log"),
+        ("steps:100 lr:0.001\n", "not a known log"),
         (b"PK\x03\x04\x14\0\0\0", "it is binary"),
         (b"\x1f\x8b\x08\0" + b"\xff" * 40, "gzip stream is damaged"),
     ],

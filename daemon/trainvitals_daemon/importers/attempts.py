@@ -53,7 +53,7 @@ class Attempts:
         if stated.is_integer():
             self._switch_to(int(stated))
         elif any(step < reached.get(name, step) for name in training):
-            if values.get("epoch", -math.inf) > self._epoch:
+            if values.get("epoch", -math.inf) > self._epoch and self._starts_over(step):
                 step = self._continue_in_next_epoch(step)
             elif self._is_echo(step, values, training):
                 return
@@ -80,6 +80,9 @@ class Attempts:
         if rank != self._rank:
             self._file.note(f"several ranks wrote to it; only rank {self._rank:g} was read")
         return rank == self._rank
+
+    def _starts_over(self, step: int) -> bool:
+        return step - self._earlier_epochs <= next(iter(self._current.steps))
 
     def _continue_in_next_epoch(self, step: int) -> int:
         self._file.note("steps start again in each epoch, so they were numbered on from the epoch before")

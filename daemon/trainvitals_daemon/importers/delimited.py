@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,7 @@ _SEPARATORS = ",;\t| "
 _HEADER_WITHIN_LINES = 200
 _HEAD_CHARACTERS = 1 << 20
 _SAMPLE_CELLS = 50_000
+_JSON_KEY = re.compile(r'\{\s*"\w')
 
 
 class _Header(NamedTuple):
@@ -57,17 +59,30 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_header(file: LogFile) -> _Header | None:
     lines = file.text[:_HEAD_CHARACTERS].split("\n")[:_HEADER_WITHIN_LINES]
-    candidates = []
-    for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+    # A line of JSON splits into names and numbers too.
+    lines = ["" if _JSON_KEY.search(line) else line for line in lines]
+    candidates = [found for separator in _SEPARATORS for found in _possible_headers(lines, separator)]
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _possible_headers(lines: list[str], separator: str) -> Iterator[tuple[tuple[int, ...], _Header]]:
+    """Each with its merit: rows below it, names that have a meaning, and an early line."""
+    # The numbers of cells, and of numeric cells, in the lines below.
+    shapes: set[tuple[int, int]] = set()
+    for index, line in reversed(list(enumerate(lines))):
         # numpy.savetxt writes its header as a comment.
         names = [tidy(cell) for cell in _cells(line.removeprefix("# "), separator)]
         if _is_header(names):
-            below = (_cells(other, separator) for other in lines[index + 1 :])
-            has_rows = any(_count_numbers(cells) >= min(2, len(names)) for cells in below)
+            known = len(best_names(names))
             # Prose splits at spaces too, and a title may be one word.
-            if has_rows or (separator != " " and len(best_names(names)) > 1):
-                candidates.append(((has_rows, len(best_names(names))), _Header(index + 1, separator, names)))
-    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+            if separator == " ":
+                has_rows = any(cells == len(names) and numeric > cells / 2 for cells, numeric in shapes)
+            else:
+                has_rows = any(numeric >= min(2, len(names)) for _, numeric in shapes)
+            if has_rows or (separator != " " and known > 1):
+                yield (has_rows, known, -index), _Header(index + 1, separator, names)
+        else:
+            shapes.add((len(names), _count_numbers(names)))
 
 
 def _is_header(names: list[str]) -> bool:

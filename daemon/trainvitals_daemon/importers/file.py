@@ -65,13 +65,14 @@ class LogFile:
         # The bytes of a long log are not worth keeping beside its text.
         del self.data
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
-        return _ANSI.sub("", text)
+        # Text copied from a web page has no-break spaces.
+        return _ANSI.sub("", text).replace("\xa0", " ")
 
     @cached_property
     def document(self) -> Any:
         """The file's one JSON value; None if it holds none, or one on each line."""
         start = _JSON_START.search(self.text, 0, _TITLE_CHARACTERS)
-        if start is None:
+        if start is None or '{"' in self.text[: start.start()]:
             return None
         try:
             document, end = json.JSONDecoder().raw_decode(self.text, start.end())

@@ -8,10 +8,15 @@ from trainvitals_daemon.importers.printed import printed_number
 from trainvitals_daemon.importers.records import Record, Values
 
 _VALUE = r"([^\s|()]+)"
-_LOGGED = re.compile(r"s:(\d{1,18})((?:[ \t]+(?:trl|tel|eval|lr|norm):\S+)+)", re.IGNORECASE)
+_LOGGED = re.compile(
+    r"s(?<!\ws):(\d{1,18})(?= +(?:trl|tel|eval):)((?:[ \t]+(?:trl|tel|eval|lr|norm):\S+)+)", re.IGNORECASE
+)
 _LOGGED_NAMES = {"trl": "loss", "tel": "val_loss", "eval": "hellaswag", "lr": "lr", "norm": "grad_norm"}
 # The CPU program alone prints no total, and counts from 0.
-_STEP = r"step +(?P<step>\d{1,18})(?P<total>/\d+)?(?: *\||:) +(?=(?:train )?loss [^\s=:])"
+_STEP = (
+    r"step +(?P<step>\d{1,18})(?P<total>/\d+)?(?(total)(?: *\||:)|:(?=.{0,40}\(took))"
+    r" +(?=(?:train )?loss [^\s=:,]+(?:,\d+)? [(|])"
+)
 _PRINTED_STEP = re.compile(_STEP, re.IGNORECASE)
 _PRINTED = re.compile(
     rf"{_STEP}(?P<fields>.*)|val loss (?P<val_loss>\S+)[ \t]*$|HellaSwag: \d+/\d+ = (?P<hellaswag>\S+)",

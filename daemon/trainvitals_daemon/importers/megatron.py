@@ -18,6 +18,7 @@ _LINE = re.compile(
     r"|(?<!\w)seq_length \.+ (?P<length>\d{1,9})",
     re.IGNORECASE,
 )
+_OPENINGS = (re.compile(r"iteration +\d+/"), re.compile("loss at "))
 _STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)\]\s*$")
 _NAMES = {
     "lm_loss": "loss",
@@ -29,6 +30,7 @@ _NAMES = {
 }
 # Enough for a time stamp or the name of a data set.
 _PREFIX_CHARACTERS = 64
+_LINE_CHARACTERS = 1 << 16
 
 
 def recognises(file: LogFile) -> bool:
@@ -66,17 +68,24 @@ def read(file: LogFile) -> Iterator[Record]:
 
 def _lines(text: str) -> Iterator[tuple[re.Match[str], str, list[str]]]:
     """Each line of interest, with what stands before it and its fields. Two ranks' may share a line."""
-    match = _LINE.search(text)
-    while match:
-        following = _LINE.search(text, match.end())
-        end = following.start() if following else len(text)
-        line_end = text.find("\n", match.end(), end)
-        fields = text[match.end() : end if line_end < 0 else line_end].split("|")
+    end = 0
+    while match := _LINE.search(text, end):
+        end = _line_end(text, match.end())
+        fields = text[match.end() : end].split("|")
         # Megatron ends every field with a bar, so what follows the last one is torn or someone else's.
         fields.pop()
         before = text[max(0, match.start() - _PREFIX_CHARACTERS) : match.start()]
         yield match, before.rpartition("\n")[2], fields
-        match = following
+
+
+def _line_end(text: str, start: int) -> int:
+    """Or where another rank's line begins. Searching for plain words is much quicker than for _LINE."""
+    end = text.find("\n", start, start + _LINE_CHARACTERS)
+    end = start + _LINE_CHARACTERS if end < 0 else end
+    for opening in _OPENINGS:
+        if found := opening.search(text, start, end):
+            end = found.start()
+    return end
 
 
 def _values(file: LogFile, fields: list[str], offset: int) -> tuple[Values, bool]:

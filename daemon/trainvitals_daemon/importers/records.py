@@ -18,6 +18,8 @@ from trainvitals_daemon.importers.values import (
 Values: TypeAlias = dict[str, float]
 # A step and some of its values. Records come in the order written, and several may share a step.
 Record: TypeAlias = tuple[int, Values]
+# Bounds how deep objects are followed.
+_LONGEST_PREFIX = 200
 
 
 def records_of(
@@ -68,7 +70,7 @@ def flattened(entry: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A JSON object with tidy names, in which {"train": {"loss": 2}} is train/loss."""
     flat: dict[str, Any] = {}
     for name, value in entry.items():
-        if type(value) is dict:
+        if type(value) is dict and len(prefix) < _LONGEST_PREFIX:
             flat |= flattened(value, f"{prefix}{name}/")
         else:
             flat[tidy(prefix + name)] = value
