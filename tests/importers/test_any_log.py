@@ -115,8 +115,9 @@ def test_export_replays_the_detectors_and_plot_finds_a_folder(tmp_path):
 def test_a_curve_joins_sparse_points_but_not_across_a_silence(read):
     steps = [*range(40), *range(1000, 1010)]
     log = read([{"step": step, "lr": 1} | ({} if step % 5 else {"loss": 2}) for step in steps])
-    (line,) = training_curves("run", log.rows("steps"), []).axes[0].lines
-    np.testing.assert_array_equal(line.get_xdata(), [*range(0, 40, 5), np.nan, 1000, 1005])
+    loss, _, norm, _ = training_curves("run", log.rows("steps"), []).axes
+    np.testing.assert_array_equal(loss.lines[0].get_xdata(), [*range(0, 40, 5), np.nan, 1000, 1005])
+    assert norm.texts[0].get_text() == "not recorded"
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the public logs are absent")

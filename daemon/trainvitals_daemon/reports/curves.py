@@ -38,14 +38,16 @@ def training_curves(title: str, rows: Sequence[Row], incidents: Sequence[Row]) -
     _series(speed, rows, {throughput[0]: None})
     speed.set_ylim(bottom=0)
 
-    for axes, name in (
-        (loss, "Loss"),
-        (rate, "Learning rate"),
-        (norm, "Gradient norm"),
-        (speed, throughput[1]),
+    for axes, name, column in (
+        (loss, "Loss", "loss"),
+        (rate, "Learning rate", "lr"),
+        (norm, "Gradient norm", "grad_norm"),
+        (speed, throughput[1], throughput[0]),
     ):
         if not axes.lines:
-            axes.text(0.5, 0.5, "no finite values", transform=axes.transAxes, ha="center", color="grey")
+            why = "not recorded" if all(row[column] is None for row in rows) else "no finite values"
+            axes.text(0.5, 0.5, why, transform=axes.transAxes, ha="center", color="grey")
+            axes.set_yticks([])
         finish_axes(axes, name, incidents, labelled=axes is norm)
         axes.grid()
         axes.tick_params(labelbottom=True)
