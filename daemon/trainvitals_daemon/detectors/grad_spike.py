@@ -2,77 +2,88 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainvitals.protocol import summary
 from trainvitals_daemon.detectors.baseline import Baseline
-from trainvitals_daemon.detectors.finding import Finding
+from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict, critical_if
+from trainvitals_daemon.detectors.readings import Reading, read
+from trainvitals_daemon.detectors.track import SUSTAINED, Streak, Track, state_of
 from trainvitals_daemon.merge.step import MergedStep
 from trainvitals_daemon.merge.tensors import Tensors
 
 # Ratios to the median.
 _ABNORMAL = 4.0
-_EXTREME = 10.0
 _BEFORE_BASELINE = 50.0
-# However noisy a run is, this much is a spike.
-_ALWAYS_ABNORMAL = 200.0
+# However wide a run's quartiles are, this much is a spike.
+_WIDEST_LIMIT = 200.0
 _DEVIATIONS = 6
 _BASELINE_STEPS = 10
-_SUSTAINED_STEPS = 3
-# A level that lasts this long is the new normal.
-_NEW_NORMAL_STEPS = 200
-_LABELS = {
-    "merged": "",
-    "reported": ", as the job's clipper reported it",
-    "partial": " (partial: this node's ranks only)",
-}
-_MAX_BASELINES = 256
-_Kind = tuple[str, Hashable, int]
+_OVER_THE_TAIL = 3.0
+# Ratios to the limit. An onset raises nothing, but dates the spike that it leads into.
+_ONSET = 0.6
+_EXTREME = 2.5
+# A bad batch fades from one step to the next; an instability grows.
+_CLIMBING = 1.5
+
+
+@dataclass(slots=True)
+class _Series:
+    track: Track = field(default_factory=Track)
+    onset: Streak = field(default_factory=Streak)
+    previous: float = math.inf
 
 
 class GradSpike:
     kind = "grad_spike"
+    follows = ("nonfinite", "skipped_steps", "loss_spike", "divergence")
 
     def __init__(self) -> None:
-        self._baselines: dict[_Kind, Baseline] = {}
-        self._streak = 0
+        self._series: dict[Hashable, _Series] = {}
         # By tensor: a running mean of its squared norm.
         self._usual = np.empty(0)
 
-    def judge(self, merged: MergedStep, is_revision: bool) -> Finding | None:
-        # A norm is comparable only with one over the same optimizers and, if partial, as many ranks.
-        regime = merged.regime()
-        norms = {
-            (source, regime, source == "partial" and len(merged.ranks)): norm
-            for source, norm in merged.norms().items()
-        }
-        if merged.row.get("skipped") or not all(map(math.isfinite, norms.values())):
+    def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
+        norms = read(merged).norms
+        if not norms:
+            return UNSEEN
+        if not all(norm.usable for norm in norms):
             return None
-        finding = self._compare(merged, norms, streak=self._streak + (not is_revision))
-        if not is_revision:
-            self._streak = self._streak + 1 if finding else 0
-            if self._streak > _NEW_NORMAL_STEPS or len(self._baselines) > _MAX_BASELINES:
-                self._baselines.clear()
-            if finding is None:
-                self._learn(merged, norms)
-        return finding
+        # Every norm is followed, so that a lesser one has a baseline when a rank is late.
+        verdicts = [self._compare(merged.step, is_revision, norm) for norm in norms if norm.value > 0]
+        finding = next((verdict for verdict in verdicts if verdict is not UNSEEN), None)
+        if merged.tensors is None or (finding is None and is_revision):
+            return finding
+        gradients = merged.tensors.of_signal("grad")
+        if finding is None:
+            self._learn(gradients)
+            return None
+        name, where = self._blame(gradients)
+        return finding._replace(message=finding.message + where, name=name)
 
-    def _compare(self, merged: MergedStep, norms: dict[_Kind, float], streak: int) -> Finding | None:
-        key = next((key for key in norms if self._baselines.get(key)), None)
-        if key is None:
+    def _compare(self, step: int, is_revision: bool, norm: Reading) -> Verdict:
+        series = state_of(self._series, norm.series, _Series)
+        baseline = series.track.baseline
+        usual, limit = (baseline.median(), _limit(baseline)) if baseline else (None, math.inf)
+        is_climbing = norm.value >= _CLIMBING * series.previous
+        if series.onset.is_new(step, is_revision):
+            series.previous = norm.value
+        raised_for, since = series.onset.count(step, is_revision, norm.value >= _ONSET * limit)
+        streak, _ = series.track.record(step, is_revision, norm.value, limit if norm.value >= limit else None)
+        if usual is None:
+            return UNSEEN
+        if not streak:
             return None
-        baseline, norm = self._baselines[key], norms[key]
-        ratio = norm / baseline.median()
-        floor = _ABNORMAL if len(baseline) >= _BASELINE_STEPS else _BEFORE_BASELINE
-        if ratio < min(max(floor, baseline.spread() ** _DEVIATIONS), _ALWAYS_ABNORMAL):
-            return None
-        message = (
-            f"gradient norm {norm:.4g}{_LABELS[key[0]]} is {ratio:,.1f}x the usual {baseline.median():.4g}"
+        ratio = norm.value / usual
+        is_extreme = norm.value >= _EXTREME * limit
+        return Finding(
+            critical_if(is_extreme or streak >= SUSTAINED or (raised_for > 1 and is_climbing)),
+            f"gradient norm {norm} is {ratio:,.1f}x the usual {usual:.4g}",
+            phase="backward",
+            since=since,
         )
-        name, where = self._blame(merged.tensors.of_signal("grad")) if merged.tensors else (None, "")
-        critical = ratio >= _EXTREME or streak >= _SUSTAINED_STEPS
-        return Finding("critical" if critical else "warning", message + where, name, phase="backward")
 
     def _blame(self, gradients: Tensors) -> tuple[str | None, str]:
         """The layer with most of the rise in squared norm, or its one tensor that has over half."""
@@ -89,17 +100,19 @@ class GradSpike:
         where = f"; {layer_name} has {layer_shares[layer]:.0%} of the rise, led by {tensor_name}"
         return tensor_name if shares[top] > 0.5 else layer_name, where
 
-    def _learn(self, merged: MergedStep, norms: dict[_Kind, float]) -> None:
-        for key, norm in norms.items():
-            self._baselines.setdefault(key, Baseline()).add(norm)
-        if merged.tensors:
-            gradients = merged.tensors.of_signal("grad")
-            squares = self._squares(gradients)
-            usual = self._usual[gradients.ids]
-            self._usual[gradients.ids] = np.where(usual > 0, 0.9 * usual + 0.1 * squares, squares)
+    def _learn(self, gradients: Tensors) -> None:
+        squares = self._squares(gradients)
+        usual = self._usual[gradients.ids]
+        self._usual[gradients.ids] = np.where(usual > 0, 0.9 * usual + 0.1 * squares, squares)
 
     def _squares(self, gradients: Tensors) -> summary.Floats:
         if len(self._usual) < len(gradients.index.keys):
             self._usual = np.pad(self._usual, (0, len(gradients.index.keys) - len(self._usual)))
         squares = summary.sum_of_squares(gradients.records)
         return np.where(np.isfinite(squares), squares, 0)
+
+
+def _limit(baseline: Baseline) -> float:
+    floor = _ABNORMAL if len(baseline) >= _BASELINE_STEPS else _BEFORE_BASELINE
+    ratio = min(max(floor, baseline.spread() ** _DEVIATIONS), _WIDEST_LIMIT)
+    return max(ratio * baseline.median(), _OVER_THE_TAIL * baseline.tail())

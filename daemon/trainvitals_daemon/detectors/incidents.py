@@ -1,107 +1,160 @@
 """Groups detectors' findings into incidents that open, escalate and end."""
 
-from collections import deque
+import copy
+from bisect import bisect
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import TypeAlias
 
-from trainvitals_daemon.detectors.finding import Detector, Finding
+from trainvitals_daemon.detectors.divergence import Divergence
+from trainvitals_daemon.detectors.finding import UNSEEN, Detector, Finding, Verdict
 from trainvitals_daemon.detectors.grad_spike import GradSpike
+from trainvitals_daemon.detectors.incident import Change, Incident
+from trainvitals_daemon.detectors.incident import Event as Event
+from trainvitals_daemon.detectors.loss_spike import LossSpike
 from trainvitals_daemon.detectors.nonfinite import Nonfinite
 from trainvitals_daemon.detectors.skipped_steps import SkippedSteps
+from trainvitals_daemon.detectors.throughput_drop import ThroughputDrop
+from trainvitals_daemon.detectors.vanishing_gradients import VanishingGradients
+from trainvitals_daemon.detectors.zero_learning_rate import ZeroLearningRate
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
 
-DETECTORS: tuple[type[Detector], ...] = (GradSpike, Nonfinite, SkippedSteps)
-# Findings this close together are one incident.
+# Of related findings in one step, the first names the incident.
+DETECTORS: tuple[type[Detector], ...] = (
+    Nonfinite,
+    SkippedSteps,
+    GradSpike,
+    LossSpike,
+    Divergence,
+    VanishingGradients,
+    ZeroLearningRate,
+    ThroughputDrop,
+)
+# An incident ends once each of its kinds has had this many observations without a finding.
 QUIET_STEPS = 10
+_REMEMBERED_STEPS = 2048
+_REMEMBERED_INCIDENTS = 256
+
+# A kind, or None for all, with the first and the last step.
+Silence: TypeAlias = tuple[str | None, int, int]
 
 
 @dataclass
-class Incident:
-    kind: str
-    step: int
-    raised_step: int
-    last_step: int
-    finding: Finding
-    ended: bool = False
-    revision: int = -1
-
-    def row(self) -> Row:
-        severity, message, name, rank, phase = self.finding
-        return {
-            "step": self.step,
-            "kind": self.kind,
-            "severity": severity,
-            "raised_step": self.raised_step,
-            "end_step": self.last_step if self.ended else None,
-            "rank": rank,
-            "name": name,
-            "phase": phase,
-            "message": message,
-            "revision": self.revision,
-        }
-
-
-class Event(NamedTuple):
-    """`raised` pages; `explained` only adds what late data showed."""
-
-    change: Literal["raised", "explained", "ended"]
-    row: Row
+class _Watch:
+    # Never used to judge, so that a copy of it has learned nothing.
+    blank: Detector
+    detector: Detector | None = None
 
 
 class Incidents:
-    def __init__(self) -> None:
-        self._detectors = [detector() for detector in DETECTORS]
-        self._known: deque[Incident] = deque(maxlen=256)
-        self._latest_step = -1
-
-    @property
-    def open(self) -> list[Incident]:
-        return [incident for incident in self._known if not incident.ended]
+    def __init__(self, extra: Iterable[Detector] = ()) -> None:
+        """`extra` detectors, such as users' rules, rank after the built-in ones."""
+        self.silences: Sequence[Silence] = ()
+        self.open: list[Incident] = []
+        self._watches = [_Watch(each) for each in (*(detector() for detector in DETECTORS), *extra)]
+        self._ended: deque[Incident] = deque(maxlen=_REMEMBERED_INCIDENTS)
+        # By kind: the steps that had something for it to judge, in order.
+        self._seen: dict[str, deque[int]] = defaultdict(partial(deque, maxlen=_REMEMBERED_STEPS))
+        self._latest_step: int | None = None
 
     def observe(self, merged: MergedStep, is_revision: bool = False) -> list[Event]:
-        self._latest_step = max(self._latest_step, merged.step)
-        events = []
-        for detector in self._detectors:
-            finding = detector.judge(merged, is_revision)
-            if finding is not None and (event := self._record(detector.kind, merged.step, finding)):
-                events.append(event)
-        return events + self._end(quiet_steps=QUIET_STEPS)
+        step = merged.step
+        previous = step - 1 if self._latest_step is None else self._latest_step
+        self._latest_step = max(previous, step)
+        # A row of a sparse log stands for the steps since the row before.
+        span = min(previous + 1, step), step
+        changes: dict[tuple[str, int], tuple[Incident, Change]] = {}
+        for watch in self._watches:
+            verdict = self._judge(watch, merged, span, is_revision)
+            if verdict is UNSEEN:
+                continue
+            seen = self._seen[watch.blank.kind]
+            if not seen or step > seen[-1]:
+                seen.append(step)
+            if verdict is not None:
+                incident, change = self._record(watch.blank, step, verdict)
+                key = incident.kind, incident.step
+                if change == "raised" or (change and key not in changes):
+                    changes[key] = incident, change
+        return [incident.publish(change) for incident, change in changes.values()] + self._end(QUIET_STEPS)
 
     def finish(self) -> list[Event]:
-        """An incident that lasted to the job's final step stays open."""
+        """An incident that lasted to the job's final observation stays open."""
         return self._end(quiet_steps=1)
 
-    def _record(self, kind: str, step: int, finding: Finding) -> Event | None:
-        for incident in reversed(self._known):
-            if (
-                incident.kind == kind
-                and incident.step - QUIET_STEPS <= step <= incident.last_step + QUIET_STEPS
-            ):
-                break
-        else:
-            self._known.append(Incident(kind, step, step, step, finding))
-            return _event("raised", self._known[-1])
-        incident.last_step = max(incident.last_step, step)
-        if (incident.finding.severity, finding.severity) == ("warning", "critical"):
-            incident.finding, incident.raised_step = finding, step
-            return _event("raised", incident)
-        finding = finding._replace(severity=incident.finding.severity)
-        if step == incident.raised_step and finding[2:] != incident.finding[2:]:
-            incident.finding = finding
-            return _event("explained", incident)
+    def _judge(self, watch: _Watch, merged: MergedStep, span: tuple[int, int], is_revision: bool) -> Verdict:
+        if not (self.silences and self._is_silenced(watch.blank.kind, *span)):
+            if watch.detector is None:
+                watch.detector = copy.deepcopy(watch.blank)
+            verdict = watch.detector.judge(merged, is_revision)
+            since = verdict.since if isinstance(verdict, Finding) else None
+            if since is None or not self._is_silenced(watch.blank.kind, since, since):
+                return verdict
+        if not is_revision:
+            # Whatever the planned change leaves behind is learned as the new normal.
+            watch.detector = None
         return None
 
+    def _is_silenced(self, kind: str, start: int, end: int) -> bool:
+        return any(
+            which in (None, kind) and first <= end and start <= last for which, first, last in self.silences
+        )
+
+    def _record(self, detector: Detector, step: int, finding: Finding) -> tuple[Incident, Change | None]:
+        related = {detector.kind, *detector.follows}
+        hosts = [
+            each for each in self._known() if each.covers(step) and not related.isdisjoint(each.last_steps)
+        ]
+        if not hosts:
+            self.open = [*self.open, self._start(detector.kind, step, finding)]
+            return self.open[-1], "raised"
+        # The newest that had begun by then, so that `nonfinite` takes over from what led to it.
+        host = max(reversed(hosts), key=lambda incident: incident.step <= step)
+        return host, host.absorb(detector.kind, step, finding)
+
+    def _start(self, kind: str, step: int, finding: Finding) -> Incident:
+        first = step if finding.since is None else finding.since
+        if any(other.kind == kind and other.last_step >= first for other in self._known()):
+            # Kind and step are the key, so it may not reach back into an earlier incident.
+            first = step
+        before = [seen for seen in self._seen[kind] if seen < first][-QUIET_STEPS:]
+        last_healthy = before[-1] if before else None
+        for other in reversed(self._known()):
+            is_within = last_healthy is not None and other.step <= last_healthy <= other.last_step
+            if is_within and self._are_related(kind, other.kind):
+                last_healthy = other.last_healthy_step
+        return Incident(
+            kind=kind,
+            step=first,
+            raised_step=step,
+            last_healthy_step=last_healthy,
+            finding=finding,
+            finding_step=step,
+            last_steps={kind: step},
+            earliest_step=before[0] if before else first,
+        )
+
+    def _known(self) -> list[Incident]:
+        return [*self._ended, *self.open]
+
+    def _are_related(self, one: str, other: str) -> bool:
+        pairs = ((watch.blank.kind, cause) for watch in self._watches for cause in watch.blank.follows)
+        return any(pair in ((one, other), (other, one)) for pair in pairs)
+
     def _end(self, quiet_steps: int) -> list[Event]:
-        quiet = [incident for incident in self.open if self._latest_step - incident.last_step >= quiet_steps]
-        for incident in quiet:
-            incident.ended = True
-        return [_event("ended", incident) for incident in quiet]
-
-
-def _event(change: Literal["raised", "explained", "ended"], incident: Incident) -> Event:
-    incident.revision += 1
-    return Event(change, incident.row())
+        events = []
+        for incident in self.open:
+            kinds = [(self._seen[kind], last) for kind, last in incident.last_steps.items()]
+            if all(len(seen) >= quiet_steps and seen[-quiet_steps] > last for seen, last in kinds):
+                incident.closed_step = max(seen[bisect(seen, last) + quiet_steps - 1] for seen, last in kinds)
+                self._ended.append(incident)
+                events.append(incident.publish("ended"))
+        if events:
+            self.open = [incident for incident in self.open if not incident.ended]
+        return events
 
 
 def describe(row: Row) -> str:

@@ -1,7 +1,8 @@
 """Loss scaling, or the script, keeps skipping steps, so nothing is being learned."""
 
-from trainvitals_daemon.detectors.finding import Finding
+from trainvitals_daemon.detectors.finding import UNSEEN, Verdict
 from trainvitals_daemon.detectors.nonfinite import locate
+from trainvitals_daemon.detectors.track import Streak
 from trainvitals_daemon.merge.step import MergedStep
 
 _IN_A_ROW = 10
@@ -11,18 +12,19 @@ _AT_THE_START = 32
 
 class SkippedSteps:
     kind = "skipped_steps"
+    follows = ("nonfinite", "divergence")
 
     def __init__(self) -> None:
-        self._streak = 0
+        self._streak = Streak()
         self._limit = _AT_THE_START
 
-    def judge(self, merged: MergedStep, is_revision: bool) -> Finding | None:
-        if is_revision:
+    def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
+        skipped = merged.row.get("skipped")
+        if skipped is None:
+            return UNSEEN
+        if not skipped:
+            self._limit = _IN_A_ROW
+        streak, since = self._streak.count(merged.step, is_revision, skipped)
+        if streak < self._limit:
             return None
-        if not merged.row.get("skipped"):
-            self._streak, self._limit = 0, _IN_A_ROW
-            return None
-        self._streak += 1
-        if self._streak < self._limit:
-            return None
-        return locate(merged, f"{self._streak} steps in a row were skipped")
+        return locate(merged, f"{streak} steps in a row were skipped")._replace(since=since)

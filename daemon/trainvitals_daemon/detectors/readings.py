@@ -1,0 +1,59 @@
+"""A step's loss and gradient norms, each with the series of earlier values that it can be compared to."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from trainvitals_daemon.merge.step import MergedStep
+
+_LABELS = {
+    "reported": ", as the job's clipper reported it",
+    "partial": " (partial: this node's ranks only)",
+}
+
+
+class Reading(NamedTuple):
+    value: float
+    source: str
+    series: Hashable
+    # Non-finite values and skipped steps have detectors of their own.
+    usable: bool
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g}{_LABELS.get(self.source, '')}"
+
+
+class Readings(NamedTuple):
+    loss: Reading | None
+    # The best first.
+    norms: list[Reading]
+
+
+_latest: tuple[MergedStep, Readings] | None = None
+
+
+def read(merged: MergedStep) -> Readings:
+    """Remembers the latest step, since several detectors ask about each."""
+    global _latest
+    latest = _latest
+    if latest is None or latest[0] is not merged:
+        latest = _latest = merged, _read(merged)
+    return latest[1]
+
+
+def _read(merged: MergedStep) -> Readings:
+    row, regime = merged.row, merged.regime()
+    applied = not row.get("skipped")
+
+    def reading(value: float, source: str, is_logged: bool = False) -> Reading:
+        # Comparable only with one over the same optimizers and, if partial, as many ranks.
+        series = source, is_logged, regime, source == "partial" and len(merged.ranks)
+        return Reading(value, source, series, applied and math.isfinite(value))
+
+    norms = [reading(norm, source) for source, norm in merged.norms().items()]
+    for source, column in (("merged", "loss"), ("partial", "partial_loss")):
+        if row.get(column) is not None:
+            # A logged loss can replace the inferred one in a revision, on another scale.
+            is_logged = any(rank.loss_is_logged for rank in merged.ranks)
+            return Readings(reading(row[column], source, is_logged), norms)
+    return Readings(None, norms)
