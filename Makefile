@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Real servers that the tests start, as Debian packages.
-SERVERS := prometheus
+SERVERS := prometheus prometheus-alertmanager
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo test test-all lint format docs bench test-gpu bench-gpu servers
@@ -56,12 +56,13 @@ bench-gpu: .venv/gpu/installed
 	touch $@
 
 # Unpacked rather than installed, so that no system service is started.
-servers: .venv/servers/unpacked
+SERVER_STAMPS := $(SERVERS:%=.venv/servers/%.unpacked)
+servers: $(SERVER_STAMPS)
 
-.venv/servers/unpacked: | .venv/pyvenv.cfg
+$(SERVER_STAMPS): .venv/servers/%.unpacked: | .venv/pyvenv.cfg
 	mkdir -p $(@D)
-	cd $(@D) && { apt-get download -qq $(SERVERS) || { $(SUDO) apt-get update -qq && apt-get download -qq $(SERVERS); }; }
-	cd $(@D) && for package in *.deb; do dpkg-deb --extract $$package . && rm $$package; done
+	cd $(@D) && { apt-get download -qq $* || { $(SUDO) apt-get update -qq && apt-get download -qq $*; }; }
+	cd $(@D) && dpkg-deb --extract $*_*.deb . && rm $*_*.deb
 	touch $@
 
 .venv/pyvenv.cfg:
