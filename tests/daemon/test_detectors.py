@@ -69,7 +69,7 @@ def test_one_blip_is_a_warning_and_three_escalate():
 
 
 def test_climbing_norm_is_critical_at_once_and_dated_from_its_onset():
-    rows = scaled(scaled(healthy(noise=0.01), 200, grad_norm=3), 201, grad_norm=7)
+    rows = scaled(scaled(healthy(noise=0.01), 200, grad_norm=3), 201, grad_norm=8)
     assert replay(rows) == [("grad_spike", "critical", 200, 201, 201)]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +15,33 @@ from trainvitals_daemon.detectors.track import SUSTAINED, Streak, Track, state_o
 from trainvitals_daemon.merge.step import MergedStep
 from trainvitals_daemon.merge.tensors import Tensors
 
-# Ratios to the median.
-_ABNORMAL = 4.0
-_BEFORE_BASELINE = 50.0
-# However wide a run's quartiles are, this much is a spike.
-_WIDEST_LIMIT = 200.0
-_DEVIATIONS = 6
 _BASELINE_STEPS = 10
-_OVER_THE_TAIL = 3.0
-# Ratios to the limit. An onset raises nothing, but dates the spike that it leads into.
-_ONSET = 0.6
+# Ratios to the median. However wide a run's quartiles are, the second is a spike.
+_BEFORE_BASELINE = 50.0
+_WIDEST_LIMIT = 200.0
+# A ratio to the limit.
 _EXTREME = 2.5
-# A bad batch fades from one step to the next; an instability grows.
+# A bad batch fades from one step to the next; an instability grows by at least this factor.
 _CLIMBING = 1.5
+
+
+class _Bar(NamedTuple):
+    """A norm must clear all three."""
+
+    times_the_median: float
+    deviations: int
+    times_the_tail: float
+
+    def over(self, baseline: Baseline) -> float:
+        floor = self.times_the_median if len(baseline) >= _BASELINE_STEPS else _BEFORE_BASELINE
+        ratio = min(max(floor, baseline.spread() ** self.deviations), _WIDEST_LIMIT)
+        return max(ratio * baseline.median(), self.times_the_tail * baseline.tail())
+
+
+_SPIKE = _Bar(4.0, 6, 3.0)
+# An onset raises nothing. It dates the spike that it leads into, and a climb from it is critical sooner.
+_ONSET = _Bar(2.5, 3, 1.5)
+_INSTABILITY = _Bar(6.0, 4, 1.5)
 
 
 @dataclass(slots=True)
@@ -66,20 +81,20 @@ class GradSpike:
     def _compare(self, step: int, is_revision: bool, norm: Reading) -> Verdict:
         series = state_of(self._series, norm.series, _Series)
         baseline = series.track.baseline
-        usual, limit = (baseline.median(), _limit(baseline)) if baseline else (None, math.inf)
+        usual = baseline.median()
         is_climbing = norm.value >= _CLIMBING * series.previous
         if series.onset.is_new(step, is_revision):
             series.previous = norm.value
-        raised_for, since = series.onset.count(step, is_revision, norm.value >= _ONSET * limit)
+        raised_for, since = series.onset.count(step, is_revision, norm.value >= _ONSET.over(baseline))
+        is_instability = raised_for > 1 and is_climbing and norm.value >= _INSTABILITY.over(baseline)
+        limit = (_INSTABILITY if is_instability else _SPIKE).over(baseline) if raised_for else math.inf
         streak, _ = series.track.record(step, is_revision, norm.value, limit if norm.value >= limit else None)
-        if usual is None:
-            return UNSEEN
         if not streak:
-            return None
+            return UNSEEN if math.isnan(usual) else None
         ratio = norm.value / usual
         is_extreme = norm.value >= _EXTREME * limit
         return Finding(
-            critical_if(is_extreme or streak >= SUSTAINED or (raised_for > 1 and is_climbing)),
+            critical_if(is_extreme or streak >= SUSTAINED or is_instability),
             f"gradient norm {norm} is {ratio:,.1f}x the usual {usual:.4g}",
             phase="backward",
             since=since,
@@ -110,9 +125,3 @@ class GradSpike:
             self._usual = np.pad(self._usual, (0, len(gradients.index.keys) - len(self._usual)))
         squares = summary.sum_of_squares(gradients.records)
         return np.where(np.isfinite(squares), squares, 0)
-
-
-def _limit(baseline: Baseline) -> float:
-    floor = _ABNORMAL if len(baseline) >= _BASELINE_STEPS else _BEFORE_BASELINE
-    ratio = min(max(floor, baseline.spread() ** _DEVIATIONS), _WIDEST_LIMIT)
-    return max(ratio * baseline.median(), _OVER_THE_TAIL * baseline.tail())
