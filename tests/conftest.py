@@ -44,7 +44,5 @@ def daemon(start_daemon):
 
 @pytest.fixture(scope="session")
 def lab():
-    with tempfile.TemporaryDirectory(prefix="tv") as name:
-        lab = Lab(Path(name))
+    with Lab.temporary() as lab:
         yield lab
-        lab.close()

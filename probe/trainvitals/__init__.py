@@ -8,6 +8,7 @@ trainer, and all but `attach` do nothing while the probe is off.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
+    from typing import Any
 
     from torch import Tensor
     from torch.distributed import ProcessGroup
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from trainvitals.calls import Calls
 
-__all__ = ["attach", "detach", "experts", "log", "set_step", "tap"]
+__all__ = ["attach", "detach", "experts", "incidents", "log", "set_step", "tap"]
 
 _calls: "Calls | None" = None
 
@@ -80,3 +81,11 @@ def set_step(number: int) -> None:
     """Give the number of the step now running. Later steps count on from it."""
     if _calls is not None:
         _calls.set_step(number)
+
+
+def incidents() -> "list[dict[str, Any]]":
+    """The open incidents that this rank has heard of, as rows of `alerts`. It never waits.
+
+    Ranks hear at different moments, so let them agree before they act on it together.
+    """
+    return [] if _calls is None else _calls.incidents()

@@ -3,6 +3,7 @@
 import importlib
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +65,9 @@ class Calls:
             state.session.panel.experts.report(name, counts)
         elif self._taps_when_compiled and type(counts) is Tensor and not private.is_exporting():
             torch.ops.trainvitals.value(counts.detach(), f"%{name}")
+
+    def incidents(self) -> list[dict[str, Any]]:
+        return [] if private.is_compiling() else state.session.sender.incidents() or []
 
     @guarded("set_step")
     def set_step(self, number: int) -> None:

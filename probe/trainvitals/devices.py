@@ -40,17 +40,20 @@ def tally(indices: Tensor, size: int) -> Tensor:
 class Marker:
     """A point in a device's queue of work. The host's clock would measure only the enqueueing."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
+        self._device, self._stream = device, stream
         self._clock = time.perf_counter()
         self._event: Any = None
         if device.type != "cpu":
             module = torch.get_device_module(device)
             self._event = module.Event(enable_timing=True)
-            if hasattr(module, "current_stream"):
-                self._event.record(module.current_stream(device))
-            else:
-                self._event.record()
+            if stream is None and hasattr(module, "current_stream"):
+                self._stream = module.current_stream(device)
+            self._event.record(self._stream)
+
+    def later(self) -> "Marker":
+        """On the same stream: a side stream's waits do not hold up this one."""
+        return Marker(self._device, self._stream)
 
     def reached(self) -> bool:
         return self._event is None or bool(self._event.query())

@@ -42,6 +42,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order queued, once the last gradient has been accumulated."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def never_compile(function: Callable[..., Any], *, or_callees: bool) -> None:
     """Keeps torch.compile from starting a graph at this function. Does not import the compiler."""
     frames: Any = torch._C._dynamo.eval_frame

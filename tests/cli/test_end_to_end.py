@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.processes import COMMAND, ROOT, environment, eventually, execute, torchrun, trainvitals
 from tests.support.ranks import Rank
+from trainvitals.protocol.ring import Activity
 from trainvitals_daemon.archive.reader import Run
 
 JOB = "from tests.jobs.gpt import train; print(train(micro_batches=[1] * 3)['state'])"
@@ -116,7 +117,7 @@ def test_doctor_says_what_is_missing(start_daemon, folder):
     address = f"ipc://{folder}/d.sock"
     rank = Rank(address)
     rank.step(7)
-    rank.link.ring.mark(8, "backward")
+    rank.link.ring.mark(Activity(8, "backward"))
     without = trainvitals("doctor", "--endpoint", address, check=False)
     assert without.returncode == 1
     assert "FAIL no daemon answers" in without.stdout

@@ -6,7 +6,6 @@ import pickle
 import pytest
 
 from tests.support.streams import alerts, feed, healthy, replay, scaled
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding
 from trainvitals_daemon.detectors.incidents import Incidents
 
 
@@ -100,7 +99,7 @@ def test_finish_ends_only_what_had_recovered(steps, changes):
 @pytest.mark.parametrize("every", [1, 100])
 def test_silenced_change_becomes_the_new_normal(every):
     incidents = Incidents()
-    incidents.silences = [(None, 200 * every - 5, 200 * every - 1 + (every == 1))]
+    incidents.silences = [("all", 200 * every - 5, 200 * every - 1 + (every == 1))]
     rows = scaled(healthy(every=every), 200 * every, 400 * every, grad_norm=30, loss=3)
     found = replay(scaled(rows, 300 * every, grad_norm=20), incidents)
     assert [each[:3] for each in found] == [("grad_spike", "critical", 300 * every)]
@@ -125,16 +124,3 @@ def test_state_can_be_saved_in_the_middle_of_an_incident():
     events = feed(incidents, rows[:210])
     events += feed(pickle.loads(pickle.dumps(incidents)), rows[210:])
     assert events == feed(Incidents(), rows)
-
-
-class Periodic:
-    kind, follows = "periodic", ("grad_spike",)
-
-    def judge(self, merged, is_revision):
-        if merged.step % 20:
-            return UNSEEN
-        return Finding("warning", "high") if 100 <= merged.step <= 160 else None
-
-
-def test_extra_detector_that_looks_now_and_then_raises_one_incident():
-    assert replay(healthy(), Incidents([Periodic()])) == [("periodic", "warning", 100, 100, 160)]

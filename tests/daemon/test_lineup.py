@@ -95,7 +95,7 @@ def test_logs_just_after_a_step_cost_no_second_row(daemon):
 def test_steps_around_an_incident_get_tensor_rows(daemon):
     rank = Rank(daemon.endpoint, interval=25)
     for step in range(1, 61):
-        rank.step(step, (math.nan if step == 37 else 3.0, 4.0), first_nonfinite=0 if step == 37 else None)
+        rank.step(step, (math.nan if step == 37 else 3.0, 4.0))
     rank.close()
     daemon.stop()
 

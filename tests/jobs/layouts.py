@@ -128,6 +128,11 @@ def hsdp(model):
     return _data_parallel(model, no_sync=_shard(model, _square("replicate", "shard")))
 
 
+def replicated_fsdp2(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("dp_replicate", "dp_shard"))
+    return _data_parallel(model, no_sync=_shard(model, mesh))
+
+
 def tensor_parallel(model, sequence=False, mesh=None):
     mesh = mesh or _line()
     rowwise = partial(parallel.RowwiseParallel, output_layouts=Shard(1) if sequence else Replicate())

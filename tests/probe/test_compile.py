@@ -13,6 +13,8 @@ def visible(reference, values):
     """`values` says which forward values can be read: "all", those of "blocks", or "none"."""
 
     def is_read(signal, name):
+        if signal == "residual":
+            return values != "none" and name.endswith(".mlp")
         return signal != "activation" or values == "all" or (values == "blocks" and name.count(".") == 1)
 
     return {key: row for key, row in reference["tensors"].items() if is_read(*key[1:])}

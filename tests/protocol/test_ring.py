@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainvitals.protocol.ring import RingReader, RingWriter
+from trainvitals.protocol.ring import Activity, RingReader, RingWriter
 
 
 @given(st.lists(st.lists(st.binary(min_size=1, max_size=100), max_size=30), max_size=6))
@@ -47,8 +47,8 @@ def test_both_sides_survive_truncation(folder):
 def test_header_shows_progress_and_whether_the_writer_lives(folder):
     writer = RingWriter(folder / "ring", 4096)
     reader = RingReader(writer.path)
-    writer.mark(12, "backward")
-    assert (reader.progress, reader.writer_is_alive()) == ((12, "backward"), True)
+    writer.mark(activity := Activity(12, "backward", True, False, True, 7))
+    assert (reader.activity, reader.writer_is_alive()) == (activity, True)
     writer.close()
     assert not reader.writer_is_alive()
 

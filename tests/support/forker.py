@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def fork_rank(job, rank):
     except BaseException:  # noqa: BLE001
         traceback.print_exc()
         sys.stdout.flush()
+        atexit._run_exitfuncs()
         os._exit(1)
     sys.stdout.flush()
     os._exit(0)
@@ -75,8 +77,10 @@ def main():
             running.discard(pid)
             if status and not failed:
                 failed = True
+                # As torchrun does, once it has noticed.
+                time.sleep(0.1)
                 for other in running:
-                    os.kill(other, signal.SIGKILL)
+                    os.kill(other, signal.SIGTERM)
         print(int(failed), flush=True)
 
 

@@ -1,5 +1,6 @@
 """Runs a function of tests/jobs on real ranks, with or without the probe, against a real daemon."""
 
+import contextlib
 import json
 import pickle
 import subprocess
@@ -47,12 +48,21 @@ class Outcome:
 
 
 class Lab:
-    def __init__(self, folder):
+    def __init__(self, folder, **variables):
         self.folder = folder
-        self.daemon = DaemonProcess(folder, TRAINVITALS_WAIT_SECONDS="120")
+        self.daemon = DaemonProcess(folder, TRAINVITALS_WAIT_SECONDS="120", **variables)
         self._forkers = {}
 
-    def probed(self, job, ranks=1, settings=None, env=None, expect_failures=False, **arguments):
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls, **variables):
+        with (
+            tempfile.TemporaryDirectory(prefix="tv") as name,
+            contextlib.closing(cls(Path(name), **variables)) as lab,
+        ):
+            yield lab
+
+    def probed(self, job, ranks=1, settings=None, env=None, expect_failures=False, dies=False, **arguments):
         """With nothing but TRAINVITALS variables set. For other `settings`, each rank restarts its probe."""
         variables = {
             "TRAINVITALS": "1",
@@ -60,7 +70,9 @@ class Lab:
             "TRAINVITALS_INTERVAL": "1",
         }
         changed = {f"TRAINVITALS_{key}": value for key, value in (settings or {}).items()}
-        outcome = self._run(variables, job, ranks, (env or {}) | changed, arguments, restart=bool(changed))
+        outcome = self._run(
+            variables, job, ranks, (env or {}) | changed, arguments, restart=bool(changed), dies=dies
+        )
         assert expect_failures or not any("turned off" in log for log in outcome.logs), outcome.logs
         assert not any(self.daemon.status().rejected.values()), self.daemon.log.read_text()
         return outcome
@@ -73,7 +85,7 @@ class Lab:
             forker.communicate("")
         self.daemon.stop()
 
-    def _run(self, variables, job, ranks, env, arguments, restart=False):
+    def _run(self, variables, job, ranks, env, arguments, restart=False, dies=False):
         key = json.dumps(variables, sort_keys=True)
         if key not in self._forkers:
             command = [sys.executable, "-m", "tests.support.forker"]
@@ -94,7 +106,9 @@ class Lab:
         print(json.dumps(request), file=self._forkers[key].stdin, flush=True)
         failed = int(self._forkers[key].stdout.readline())
         logs = [(folder / f"{rank}.log").read_text() for rank in range(ranks)]
-        assert not failed, "\n".join(log[-3000:] for log in logs)
-        results = [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
+        assert failed == dies, "\n".join(log[-3000:] for log in logs)
+        results = [
+            pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks) if not dies
+        ]
         attempts = [item for item in self.daemon.status(folder.name).attempts if item.ticket == folder.name]
         return Outcome(results, logs, attempts)

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import statistics
 import zlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -19,6 +20,7 @@ from trainvitals_daemon.merge.scalars import Row
 
 # Each of their rows stands alone.
 _NOT_SIGNALS = ("steps", "ranks", "alerts")
+_LAST_ROWS = 5
 _NUMERIC = ("float", "floats")
 
 
@@ -32,7 +34,7 @@ class Run:
         except OSError as error:
             runs = sorted(path.parent for path in folder.glob(f"*/{format.RUN_FILE}"))
             hint = f"; it holds {len(runs)}, such as {runs[-1]}" if runs else f" ({error.strerror})"
-            raise UserError(f"{folder} is not a run folder{hint}") from error
+            raise UserError(f"{folder} is neither a run folder nor a log{hint}") from error
 
     def rows(self, table: str) -> list[Row]:
         """Of a JSONL table, all with the same columns. Non-finite numbers are floats again."""
@@ -112,6 +114,21 @@ class Run:
         return [
             latest[key] for key in sorted(latest, key=lambda key: key if table in _NOT_SIGNALS else key[:2])
         ]
+
+
+def end_losses(folder: Path, attempt: int) -> tuple[float, float] | None:
+    """The loss with which an attempt began and ended, from only its first and last segments."""
+    nodes = (format.segments_in(steps) for steps in sorted(folder.glob(f"{format.NODES}/*/steps")))
+    segments = next(filter(None, ([it for it in node if it.attempt == attempt] for node in nodes)), None)
+    try:
+        first = _whole_lines(segments[0]).split(b"\n", 1)[:1] if segments else []
+        last = (
+            _whole_lines(segments[-1]).rsplit(b"\n", _LAST_ROWS + 1)[-_LAST_ROWS - 1 : -1] if segments else []
+        )
+        losses = [[float(msgspec.json.decode(line)["loss"]) for line in lines] for lines in (first, last)]
+        return statistics.median(losses[0]), statistics.median(losses[1])
+    except (UserError, ValueError, TypeError, KeyError):
+        return None
 
 
 def _rows_of_node(folder: Path, table: str) -> dict[tuple[Any, ...], Row]:

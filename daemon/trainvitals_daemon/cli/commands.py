@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from trainvitals.protocol import settings
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals.protocol.selection import LIVE_KEYS
+from trainvitals.protocol.selection import SETTABLE_KEYS
 
 app = typer.Typer(
     help="Training-health telemetry for PyTorch.",
@@ -125,7 +125,9 @@ def plot(
 
 @app.command("set")
 def set_(
-    assignments: Annotated[list[str], Argument(metavar="KEY=VALUE...", help=f"Of {', '.join(LIVE_KEYS)}.")],
+    assignments: Annotated[
+        list[str], Argument(metavar="KEY=VALUE...", help=f"Of {', '.join(SETTABLE_KEYS)}.")
+    ],
     run: Annotated[str | None, Option(help="Which run, if several are live.")] = None,
     at: Annotated[
         int | None,
@@ -136,7 +138,7 @@ def set_(
     endpoint: Endpoint = None,
     config: Config = None,
 ) -> None:
-    """Change what a live run takes, from a future step on."""
+    """Change what a live run takes, or silence an alert."""
     from trainvitals_daemon.cli.change import change
 
     print(change(settings.load(config, {"endpoint": endpoint}), assignments, run, at))

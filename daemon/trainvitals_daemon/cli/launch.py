@@ -1,7 +1,6 @@
 """`trainvitals run`: a command with the probe on, and a daemon for it."""
 
 import contextlib
-import logging
 import os
 import shutil
 import signal
@@ -79,11 +78,11 @@ def _with_own_daemon(
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             loaded = replace(loaded, endpoint=f"ipc://{folder}/daemon.sock")
         try:
-            daemon = start_daemon(loaded, logging.WARNING)
+            daemon = start_daemon(loaded, within_run=True)
         except AddressError:
             if "metrics" in given:
                 raise
-            daemon = start_daemon(replace(loaded, metrics="127.0.0.1:0"), logging.WARNING)
+            daemon = start_daemon(replace(loaded, metrics="127.0.0.1:0"), within_run=True)
         stack.callback(daemon.close)
         print(f"trainvitals: metrics at {daemon.metrics_url}", file=sys.stderr)
         child = _start(command, environment, loaded)

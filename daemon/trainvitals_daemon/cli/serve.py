@@ -12,21 +12,21 @@ if TYPE_CHECKING:
     from trainvitals_daemon.ingest.daemon import Daemon
 
 
-def start_daemon(settings: Settings, log_level: int) -> "Daemon":
+def start_daemon(settings: Settings, within_run: bool) -> "Daemon":
     # The node's cores belong to the trainers. Polars reads this when it is first imported.
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
     from trainvitals_daemon.ingest.daemon import Daemon
 
     logging.basicConfig(format="trainvitals: %(message)s")
-    logging.getLogger("trainvitals_daemon").setLevel(log_level)
-    return Daemon(settings)
+    logging.getLogger("trainvitals_daemon").setLevel(logging.WARNING if within_run else logging.INFO)
+    return Daemon(settings, shares_stderr=within_run)
 
 
 def serve(settings: Settings) -> None:
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: received.append(number))
-    with contextlib.closing(start_daemon(settings, logging.INFO)) as daemon:
+    with contextlib.closing(start_daemon(settings, within_run=False)) as daemon:
         where = (settings.endpoint, daemon.metrics_url, daemon.archive)
         logging.getLogger(__name__).info("listening on %s, metrics at %s, archive in %s", *where)
         daemon.serve(lambda: bool(received))

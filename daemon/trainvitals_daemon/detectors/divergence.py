@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from trainvitals_daemon.detectors.baseline import Baseline
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Severity, Verdict, critical_if
+from trainvitals_daemon.detectors.finding import EARLY_SIGNS, UNSEEN, Finding, Severity, Verdict, critical_if
 from trainvitals_daemon.detectors.loss_level import LEVEL_STEPS, LossLevel
 from trainvitals_daemon.detectors.readings import read
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak, state_of
@@ -140,7 +140,7 @@ class _Series:
 
 class Divergence:
     kind = "divergence"
-    follows = ("nonfinite", "skipped_steps", "grad_spike", "loss_spike")
+    follows = ("nonfinite", "skipped_steps", "grad_spike", "loss_spike", *EARLY_SIGNS)
 
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = {}

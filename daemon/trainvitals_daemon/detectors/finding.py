@@ -1,5 +1,6 @@
 """What a detector is."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Final, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -7,6 +8,23 @@ from trainvitals_daemon.merge.step import MergedStep
 
 Severity: TypeAlias = Literal["warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("warning", "critical")
+# Kinds that lead to spikes and divergence.
+EARLY_SIGNS = ("optimizer_reset", "activation_growth", "attention_logit_growth")
+_RANKS_NAMED = 8
+
+
+class Culprit(NamedTuple):
+    """Where it began, as far as that is known. All but `words` are columns of `alerts`."""
+
+    name: str | None = None
+    rank: int | None = None
+    phase: str | None = None
+    micro_batch: int | None = None
+    cycle: int | None = None
+    shares: dict[str, float] | None = None
+    sample_ids: list[int | str] | None = None
+    # What it adds to the message.
+    words: str = ""
 
 
 class Finding(NamedTuple):
@@ -14,9 +32,7 @@ class Finding(NamedTuple):
 
     severity: Severity
     message: str
-    name: str | None = None
-    rank: int | None = None
-    phase: str | None = None
+    culprit: Culprit = Culprit()
     since: int | None = None
 
 
@@ -33,7 +49,8 @@ Verdict: TypeAlias = Finding | Unseen | None
 class Detector(Protocol):
     """Holds only plain data: it is copied, to start afresh after a silence."""
 
-    kind: str
+    @property
+    def kind(self) -> str: ...
 
     @property
     def follows(self) -> tuple[str, ...]:
@@ -45,3 +62,9 @@ class Detector(Protocol):
 
 def critical_if(condition: bool) -> Severity:
     return "critical" if condition else "warning"
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    if len(ranks) > _RANKS_NAMED:
+        return f"ranks {', '.join(map(str, ranks[:_RANKS_NAMED]))} and {len(ranks) - _RANKS_NAMED} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"

@@ -5,15 +5,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from trainvitals.protocol import summary
 from trainvitals_daemon.detectors.baseline import Baseline
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict, critical_if
+from trainvitals_daemon.detectors.finding import EARLY_SIGNS, UNSEEN, Culprit, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.readings import Reading, read
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak, Track, state_of
 from trainvitals_daemon.merge.step import MergedStep
-from trainvitals_daemon.merge.tensors import Tensors
 
 _BASELINE_STEPS = 10
 # Ratios to the median. However wide a run's quartiles are, the second is a spike.
@@ -53,12 +49,10 @@ class _Series:
 
 class GradSpike:
     kind = "grad_spike"
-    follows = ("nonfinite", "skipped_steps", "loss_spike", "divergence")
+    follows = ("nonfinite", "skipped_steps", "loss_spike", "divergence", *EARLY_SIGNS)
 
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = {}
-        # By tensor: a running mean of its squared norm.
-        self._usual = np.empty(0)
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
         norms = read(merged).norms
@@ -68,15 +62,7 @@ class GradSpike:
             return None
         # Every norm is followed, so that a lesser one has a baseline when a rank is late.
         verdicts = [self._compare(merged.step, is_revision, norm) for norm in norms if norm.value > 0]
-        finding = next((verdict for verdict in verdicts if verdict is not UNSEEN), None)
-        if merged.tensors is None or (finding is None and is_revision):
-            return finding
-        gradients = merged.tensors.of_signal("grad")
-        if finding is None:
-            self._learn(gradients)
-            return None
-        name, where = self._blame(gradients)
-        return finding._replace(message=finding.message + where, name=name)
+        return next((verdict for verdict in verdicts if verdict is not UNSEEN), None)
 
     def _compare(self, step: int, is_revision: bool, norm: Reading) -> Verdict:
         series = state_of(self._series, norm.series, _Series)
@@ -96,32 +82,6 @@ class GradSpike:
         return Finding(
             critical_if(is_extreme or streak >= SUSTAINED or is_instability),
             f"gradient norm {norm} is {ratio:,.1f}x the usual {usual:.4g}",
-            phase="backward",
+            Culprit(phase="backward"),
             since=since,
         )
-
-    def _blame(self, gradients: Tensors) -> tuple[str | None, str]:
-        """The layer with most of the rise in squared norm, or its one tensor that has over half."""
-        index = gradients.index
-        rise = np.maximum(self._squares(gradients) - self._usual[gradients.ids], 0)
-        if not 0 < rise.sum() < math.inf:
-            return None, ""
-        shares = rise / rise.sum()
-        layers = index.layer_of[gradients.ids]
-        layer_shares = np.bincount(layers, shares)
-        layer = int(layer_shares.argmax())
-        top = int((shares * (layers == layer)).argmax())
-        layer_name, tensor_name = index.shown(*index.layers[layer]), index.name(gradients.ids[top])
-        where = f"; {layer_name} has {layer_shares[layer]:.0%} of the rise, led by {tensor_name}"
-        return tensor_name if shares[top] > 0.5 else layer_name, where
-
-    def _learn(self, gradients: Tensors) -> None:
-        squares = self._squares(gradients)
-        usual = self._usual[gradients.ids]
-        self._usual[gradients.ids] = np.where(usual > 0, 0.9 * usual + 0.1 * squares, squares)
-
-    def _squares(self, gradients: Tensors) -> summary.Floats:
-        if len(self._usual) < len(gradients.index.keys):
-            self._usual = np.pad(self._usual, (0, len(gradients.index.keys) - len(self._usual)))
-        squares = summary.sum_of_squares(gradients.records)
-        return np.where(np.isfinite(squares), squares, 0)

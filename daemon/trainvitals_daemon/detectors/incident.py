@@ -7,6 +7,7 @@ from trainvitals_daemon.detectors.finding import Finding
 from trainvitals_daemon.merge.scalars import Row
 
 Change: TypeAlias = Literal["raised", "explained", "ended"]
+_TELLING_STEPS = 32
 
 
 class Event(NamedTuple):
@@ -50,13 +51,26 @@ class Incident:
         if (self.finding.severity, finding.severity) == ("warning", "critical"):
             self.raised_step = max(step, self.raised_step)
             if kind == self.kind:
-                self.finding, self.finding_step = finding, step
+                # It began where it was first seen, unless only now a rank stands out.
+                known = self.finding.culprit
+                keeps = known.words and (known.rank is not None or finding.culprit.rank is None)
+                self.finding, self.finding_step = finding._replace(culprit=known) if keeps else finding, step
             else:
                 self.finding = self.finding._replace(severity="critical")
                 self.sequel = f"; at step {step}, {finding.message}"
             return "explained" if self.ended else "raised"
-        if (kind, step) == (self.kind, self.finding_step) and _culprit(finding) != _culprit(self.finding):
+        known, now = self.finding.culprit, finding.culprit
+        if (kind, step) == (self.kind, self.finding_step) and now[:3] != known[:3]:
             self.finding = finding._replace(severity=self.finding.severity)
+            return "explained"
+        # The signals that an incident turns on may show the rank only on its later steps.
+        if (
+            kind == self.kind
+            and known.rank is None is not now.rank
+            and now.words
+            and step <= self.step + _TELLING_STEPS
+        ):
+            self.finding = self.finding._replace(culprit=now)
             return "explained"
         return change
 
@@ -65,6 +79,8 @@ class Incident:
         return Event(change, self.row())
 
     def row(self) -> Row:
+        culprit = self.finding.culprit._asdict()
+        words = culprit.pop("words")
         return {
             "step": self.step,
             "kind": self.kind,
@@ -72,14 +88,8 @@ class Incident:
             "raised_step": self.raised_step,
             "end_step": self.last_step if self.ended else None,
             "last_healthy_step": self.last_healthy_step,
-            "rank": self.finding.rank,
-            "name": self.finding.name,
-            "phase": self.finding.phase,
+            **culprit,
             "symptoms": [kind for kind in self.last_steps if kind != self.kind],
-            "message": self.finding.message + self.sequel,
+            "message": self.finding.message + words + self.sequel,
             "revision": self.revision,
         }
-
-
-def _culprit(finding: Finding) -> tuple[str | None, int | None, str | None]:
-    return finding.name, finding.rank, finding.phase

@@ -6,16 +6,26 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
+from trainvitals.protocol.alerting import ALL_KINDS, Rule, Silence
+from trainvitals_daemon.detectors.activation_growth import ActivationGrowth
+from trainvitals_daemon.detectors.attention_logit_growth import AttentionLogitGrowth
+from trainvitals_daemon.detectors.diagnosis import NUMERICAL_KINDS, Diagnosis
 from trainvitals_daemon.detectors.divergence import Divergence
+from trainvitals_daemon.detectors.duplicate_batches import DuplicateBatches
+from trainvitals_daemon.detectors.expert_collapse import ExpertCollapse
 from trainvitals_daemon.detectors.finding import UNSEEN, Detector, Finding, Verdict
 from trainvitals_daemon.detectors.grad_spike import GradSpike
 from trainvitals_daemon.detectors.incident import Change, Incident
 from trainvitals_daemon.detectors.incident import Event as Event
 from trainvitals_daemon.detectors.loss_spike import LossSpike
 from trainvitals_daemon.detectors.nonfinite import Nonfinite
+from trainvitals_daemon.detectors.optimizer_reset import OptimizerReset
+from trainvitals_daemon.detectors.replica_divergence import ReplicaDivergence
+from trainvitals_daemon.detectors.representation_collapse import RepresentationCollapse
+from trainvitals_daemon.detectors.rules import UserRule
 from trainvitals_daemon.detectors.skipped_steps import SkippedSteps
+from trainvitals_daemon.detectors.straggler import Straggler
 from trainvitals_daemon.detectors.throughput_drop import ThroughputDrop
 from trainvitals_daemon.detectors.vanishing_gradients import VanishingGradients
 from trainvitals_daemon.detectors.zero_learning_rate import ZeroLearningRate
@@ -26,20 +36,25 @@ from trainvitals_daemon.merge.step import MergedStep
 DETECTORS: tuple[type[Detector], ...] = (
     Nonfinite,
     SkippedSteps,
+    OptimizerReset,
     GradSpike,
     LossSpike,
     Divergence,
     VanishingGradients,
     ZeroLearningRate,
+    ActivationGrowth,
+    AttentionLogitGrowth,
+    RepresentationCollapse,
+    ExpertCollapse,
+    ReplicaDivergence,
+    DuplicateBatches,
+    Straggler,
     ThroughputDrop,
 )
 # An incident ends once each of its kinds has had this many observations without a finding.
 QUIET_STEPS = 10
 _REMEMBERED_STEPS = 2048
 _REMEMBERED_INCIDENTS = 256
-
-# A kind, or None for all, with the first and the last step.
-Silence: TypeAlias = tuple[str | None, int, int]
 
 
 @dataclass
@@ -50,11 +65,18 @@ class _Watch:
 
 
 class Incidents:
-    def __init__(self, extra: Iterable[Detector] = ()) -> None:
-        """`extra` detectors, such as users' rules, rank after the built-in ones."""
-        self.silences: Sequence[Silence] = ()
+    def __init__(
+        self,
+        rules: Iterable[Rule] = (),
+        silences: Sequence[Silence] = (),
+        earlier_losses: tuple[float, float] | None = None,
+    ) -> None:
+        """`earlier_losses` are the first and the last of the attempt before."""
+        self.silences = silences
         self.open: list[Incident] = []
-        self._watches = [_Watch(each) for each in (*(detector() for detector in DETECTORS), *extra)]
+        built_in = (OptimizerReset(earlier_losses) if it is OptimizerReset else it() for it in DETECTORS)
+        self._watches = [_Watch(each) for each in (*built_in, *map(UserRule, rules))]
+        self._diagnosis = Diagnosis()
         self._ended: deque[Incident] = deque(maxlen=_REMEMBERED_INCIDENTS)
         # By kind: the steps that had something for it to judge, in order.
         self._seen: dict[str, deque[int]] = defaultdict(partial(deque, maxlen=_REMEMBERED_STEPS))
@@ -67,6 +89,7 @@ class Incidents:
         # A row of a sparse log stands for the steps since the row before.
         span = min(previous + 1, step), step
         changes: dict[tuple[str, int], tuple[Incident, Change]] = {}
+        is_healthy = True
         for watch in self._watches:
             verdict = self._judge(watch, merged, span, is_revision)
             if verdict is UNSEEN:
@@ -75,11 +98,36 @@ class Incidents:
             if not seen or step > seen[-1]:
                 seen.append(step)
             if verdict is not None:
-                incident, change = self._record(watch.blank, step, verdict)
+                is_healthy &= watch.blank.kind not in NUMERICAL_KINDS
+                finding = self._diagnosis.explain(watch.blank.kind, verdict, merged)
+                incident, change = self._record(watch.blank, step, finding)
                 key = incident.kind, incident.step
                 if change == "raised" or (change and key not in changes):
                     changes[key] = incident, change
+        self._diagnosis.remember(merged, is_healthy)
         return [incident.publish(change) for incident, change in changes.values()] + self._end(QUIET_STEPS)
+
+    def report(self, kind: str, finding: Finding | None) -> list[Event]:
+        """For a kind that goes by the clock. Its incident lasts for as long as there is a finding."""
+        step = (finding and finding.since) or (self._latest_step or 0) + 1
+        current = next((incident for incident in self.open if incident.kind == kind), None)
+        if finding is None or self._is_silenced(kind, step, step):
+            if current is None:
+                return []
+            current.closed_step = current.step
+            self.open = [incident for incident in self.open if incident is not current]
+            self._ended.append(current)
+            return [current.publish("ended")]
+        if current is not None:
+            return []
+        earlier = next((each for each in self._ended if (each.kind, each.step) == (kind, step)), None)
+        incident = self._start(kind, step, finding)
+        incident.last_healthy_step = self._latest_step
+        if earlier is not None:
+            incident.revision = earlier.revision
+            self._ended.remove(earlier)
+        self.open = [*self.open, incident]
+        return [incident.publish("raised")]
 
     def finish(self) -> list[Event]:
         """An incident that lasted to the job's final observation stays open."""
@@ -100,7 +148,8 @@ class Incidents:
 
     def _is_silenced(self, kind: str, start: int, end: int) -> bool:
         return any(
-            which in (None, kind) and first <= end and start <= last for which, first, last in self.silences
+            which in (ALL_KINDS, kind) and first <= end and start <= last
+            for which, first, last in self.silences
         )
 
     def _record(self, detector: Detector, step: int, finding: Finding) -> tuple[Incident, Change | None]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict, critical_if
+from trainvitals_daemon.detectors.finding import EARLY_SIGNS, UNSEEN, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.loss_level import LEVEL_STEPS, LossLevel
 from trainvitals_daemon.detectors.readings import read
 from trainvitals_daemon.detectors.track import SUSTAINED, Track, state_of
@@ -40,7 +40,7 @@ class _Series:
 
 class LossSpike:
     kind = "loss_spike"
-    follows = ("nonfinite", "skipped_steps", "grad_spike", "divergence")
+    follows = ("nonfinite", "skipped_steps", "grad_spike", "divergence", *EARLY_SIGNS)
 
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = {}

@@ -3,15 +3,7 @@
 from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict
 from trainvitals_daemon.detectors.readings import read
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak
-from trainvitals_daemon.merge.step import MergedStep, Origin
-
-# In the order in which a step computes them.
-_SIGNALS = {
-    "activation": ("forward", "the output of"),
-    "activation_grad": ("backward", "the gradient at the output of"),
-    "grad_local": ("backward", "the unreduced gradient of"),
-    "grad": ("backward", "the gradient of"),
-}
+from trainvitals_daemon.merge.step import MergedStep
 
 
 class Nonfinite:
@@ -35,31 +27,4 @@ class Nonfinite:
             return Finding(
                 "warning", "the gradient norm is not finite; loss scaling may have skipped the step"
             )
-        return locate(merged, "loss or gradient is not finite")
-
-
-def locate(merged: MergedStep, what: str) -> Finding:
-    """Names the earliest non-finite tensor, and its rank unless every rank began there."""
-    if merged.tensors is None:
-        return Finding("critical", what)
-    index = merged.tensors.index
-
-    def position(origin: Origin) -> tuple[int, int, int]:
-        key = index.keys[origin.tensor]
-        # Tensors are numbered as first computed, except that gradients at outputs run against the stages.
-        return (
-            list(_SIGNALS).index(key.signal),
-            key.stage if key.signal == "activation" else -key.stage,
-            origin.tensor,
-        )
-
-    origins = [origin for origin in merged.origins if index.keys[origin.tensor].signal in _SIGNALS]
-    if not origins:
-        return Finding("critical", what)
-    first = min(origins, key=position)
-    phase, of = _SIGNALS[index.keys[first.tensor].signal]
-    sharing = sum(position(origin)[:2] == position(first)[:2] for origin in origins)
-    alone = sharing < len(merged.ranks) or (len(merged.ranks) == 1 and not merged.row["missing_ranks"])
-    name = index.name(first.tensor)
-    message = f"{what}; first seen in {of} {name}" + (f" on rank {first.rank}" if alone else "")
-    return Finding("critical", message, name, first.rank if alone else None, phase)
+        return Finding("critical", "loss or gradient is not finite")

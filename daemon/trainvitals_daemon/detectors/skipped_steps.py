@@ -1,7 +1,6 @@
 """Loss scaling, or the script, keeps skipping steps, so nothing is being learned."""
 
-from trainvitals_daemon.detectors.finding import UNSEEN, Verdict
-from trainvitals_daemon.detectors.nonfinite import locate
+from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict
 from trainvitals_daemon.detectors.track import Streak
 from trainvitals_daemon.merge.step import MergedStep
 
@@ -27,4 +26,4 @@ class SkippedSteps:
         streak, since = self._streak.count(merged.step, is_revision, skipped)
         if streak < self._limit:
             return None
-        return locate(merged, f"{streak} steps in a row were skipped")._replace(since=since)
+        return Finding("critical", f"{streak} steps in a row were skipped", since=since)

@@ -77,7 +77,7 @@ class ThroughputDrop:
             return None
         # Where a log has no times, the count alone decides.
         self._slow_seconds += steps * self._costs["step", regime].latest.median() if seconds else math.inf
-        on_cpu = any(rank.items[-1].place.device == "cpu" for rank in merged.ranks)
+        on_cpu = any(rank.place.device == "cpu" for rank in merged.ranks)
         if streak < _IN_A_ROW or self._slow_seconds < (
             _LASTING_SECONDS_ON_CPU if on_cpu else _LASTING_SECONDS
         ):

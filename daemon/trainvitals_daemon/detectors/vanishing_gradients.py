@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from trainvitals_daemon.detectors.baseline import Baseline
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict, critical_if
+from trainvitals_daemon.detectors.finding import UNSEEN, Culprit, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.readings import read
 from trainvitals_daemon.detectors.track import Track, state_of
 from trainvitals_daemon.merge.step import MergedStep
@@ -66,4 +66,4 @@ class VanishingGradients:
         baseline = series.norms.baseline
         against = f", against the usual {baseline.median():.4g}" if limit and baseline else ""
         severity = critical_if(is_sudden or norm.value == 0)
-        return Finding(severity, f"gradient norm stays at {norm}{against}", phase="backward", since=since)
+        return Finding(severity, f"gradient norm stays at {norm}{against}", Culprit(phase="backward"), since)

@@ -1,6 +1,6 @@
 """Steps go on with a learning rate of 0 in every parameter group."""
 
-from trainvitals_daemon.detectors.finding import UNSEEN, Finding, Verdict
+from trainvitals_daemon.detectors.finding import UNSEEN, Culprit, Finding, Verdict
 from trainvitals_daemon.detectors.track import Streak
 from trainvitals_daemon.merge.step import MergedStep
 
@@ -37,4 +37,4 @@ class ZeroLearningRate:
             message = f"the learning rate decayed to 0 at step {since}, and the job goes on"
         else:
             return None
-        return Finding("critical", message, phase="optimizer", since=since)
+        return Finding("critical", message, Culprit(phase="optimizer"), since)

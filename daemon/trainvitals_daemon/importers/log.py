@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.settings import Settings, load
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.detectors.incidents import Incidents
 from trainvitals_daemon.importers.attempts import Attempt, Attempts
@@ -54,7 +55,8 @@ class Log(Run):
 
     @cached_property
     def _alerts(self) -> dict[int, list[Row]]:
-        return {attempt: _replay(attempt, rows) for attempt, rows in self._by_attempt.items()}
+        loaded = load()
+        return {attempt: _replay(attempt, rows, loaded) for attempt, rows in self._by_attempt.items()}
 
 
 def _blank(table: str) -> Row:
@@ -105,8 +107,8 @@ def _step_rows(attempt: Attempt, columns: dict[str, str], blank: Row) -> list[Ro
     return rows
 
 
-def _replay(attempt: int, rows: list[Row]) -> list[Row]:
-    incidents = Incidents()
+def _replay(attempt: int, rows: list[Row], loaded: Settings) -> list[Row]:
+    incidents = Incidents(loaded.rules, loaded.silence)
     events = [event for row in rows for event in incidents.observe(MergedStep(row))]
     latest = {(event.row["step"], event.row["kind"]): event.row for event in [*events, *incidents.finish()]}
     return [_blank("alerts") | latest[key] | {"attempt": attempt} for key in sorted(latest)]

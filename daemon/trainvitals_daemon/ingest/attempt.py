@@ -5,14 +5,14 @@ import logging
 
 import numpy as np
 
-from trainvitals.protocol.frames import Greeting, Identity, StepFrame
+from trainvitals.protocol.frames import Greeting, Identity, Request, StepFrame
 from trainvitals_daemon.archive import runs
 from trainvitals_daemon.archive.writer import AttemptWriter
-from trainvitals_daemon.detectors.incidents import Event, Incidents, describe
+from trainvitals_daemon.ingest.alarm import Alarm, Alerting
 from trainvitals_daemon.ingest.peer import Peer
 from trainvitals_daemon.ingest.recorder import Recorder
 from trainvitals_daemon.ingest.status import AttemptStatus, RankStatus
-from trainvitals_daemon.ingest.steering import Steering
+from trainvitals_daemon.ingest.steering import Steering, live_settings
 from trainvitals_daemon.merge.index import TensorIndex
 from trainvitals_daemon.merge.lineup import Lineup
 from trainvitals_daemon.merge.partial import RankFrame
@@ -30,23 +30,22 @@ class Attempt:
     def __init__(
         self,
         assignment: runs.Assignment,
-        first: Identity,
+        greeting: Greeting,
         writer: AttemptWriter,
         metrics: RunMetrics,
-        wait_seconds: float,
+        alerting: Alerting,
         now: float,
     ) -> None:
         self.assignment = assignment
         self.metrics = metrics
         self.peers: dict[int, Peer] = {}
         self.steering = Steering()
-        self._first = first
+        self._first = first = greeting.identity
         self._number = assignment.record.attempt
-        self._writer = writer
         self._index = TensorIndex()
-        self._lineup = Lineup(first.local_world_size, wait_seconds, now)
-        self._incidents = Incidents()
+        self._lineup = Lineup(first.local_world_size, alerting.settings.wait_seconds, now)
         self._recorder = Recorder(writer)
+        self.alarm = Alarm(assignment, greeting.selection, alerting, metrics, self._recorder, self.steering)
         self._notes: list[str] = []
         self._failures: set[tuple[int, str]] = set()
         self._steps = self._lost = 0
@@ -103,9 +102,7 @@ class Attempt:
             self._steps += not is_revision
             self.metrics.observe(self._number, merged, is_revision, now)
             self._recorder.add(merged, now)
-            self._publish(self._incidents.observe(merged, is_revision))
-            for incident in self._incidents.open:
-                self._recorder.keep_detail(incident.step, incident.last_step)
+            self.alarm.observe(merged, is_revision)
             for note in merged.notes:
                 self._note(note)
             self._recorder.flush(now)
@@ -116,14 +113,34 @@ class Attempt:
     def is_over(self) -> bool:
         return all(peer.ended for peer in self.peers.values()) and not self._lineup.is_waiting()
 
-    def finish(self, now: float) -> None:
+    def look_at_ranks(self, now: float) -> None:
+        ranks = [
+            it.vigil.presence(rank, it.ended, it.farewell, now) for rank, it in sorted(self.peers.items())
+        ]
+        self.alarm.look(ranks, len(ranks) == self._first.world_size, now)
+
+    def grant(self, request: Request) -> int:
+        """The step from which the request holds. Raises UserError."""
+        values = live_settings(request.settings)
+        silences = values.pop("silence", None)
+        if silences is not None:
+            self.alarm.check(silences)
+        greetings = [peer.greeting for peer in self.peers.values() if peer.greeting]
+        first_step = request.first_step or self.steering.newest_step
+        if values:
+            first_step = self.steering.grant(values, request.first_step, greetings)
+        if silences is not None:
+            self.alarm.silence(silences, request.first_step or self.steering.newest_step)
+        return first_step
+
+    def finish(self, now: float, is_over: bool) -> None:
+        """Otherwise it is only the daemon that stops."""
         self.advance(now, force=True)
-        self._publish(self._incidents.finish())
-        self.metrics.open_incidents.pop(self._number, None)
+        self.alarm.finish(is_over)
 
     def status(self, finished: bool = False) -> AttemptStatus:
         live = [
-            RankStatus(rank, *(peer.ring.progress if peer.ring else (None, None)))
+            RankStatus(rank, *(peer.ring.activity[:2] if peer.ring else (None, None)))
             for rank, peer in sorted(self.peers.items())
             if not peer.ended
         ]
@@ -141,18 +158,6 @@ class Attempt:
             sequence = peer.unarchived.popleft()[0]
         if sequence is not None:
             peer.acknowledge(sequence)
-
-    def _publish(self, events: list[Event]) -> None:
-        for change, row in events:
-            self._writer.write_rows("alerts", row["step"], [row])
-            if change == "raised":
-                self.metrics.incidents[row["kind"], row["severity"]] += 1
-                _log.warning("%s: %s", self.assignment.run, describe(row))
-            elif change == "ended":
-                _log.info("%s: %s ended at step %d", self.assignment.run, row["kind"], row["end_step"])
-        if events:
-            still_open = [(incident.kind, incident.finding.severity) for incident in self._incidents.open]
-            self.metrics.open_incidents[self._number] = still_open
 
     def _note(self, text: str) -> None:
         text = printable(text[:_MAX_NOTE_LENGTH])

@@ -12,10 +12,12 @@ from trainvitals.protocol import frames
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.archive.runs import check_writable
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.ingest.alarm import Alerting
 from trainvitals_daemon.ingest.hub import Hub
 from trainvitals_daemon.ingest.listener import Listener
 from trainvitals_daemon.ingest.status import Status
 from trainvitals_daemon.sinks.http import HttpServer
+from trainvitals_daemon.sinks.notifier import Notifier
 from trainvitals_daemon.sinks.prometheus import Metrics
 
 _POLL_SECONDS = 0.1
@@ -28,15 +30,22 @@ _log = logging.getLogger(__name__)
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
-        """Takes the endpoint, the port and the archive, or raises UserError."""
+    def __init__(self, settings: Settings, shares_stderr: bool = False) -> None:
+        """Takes the endpoint, the port and the archive, or raises UserError.
+
+        One that shares the job's standard error does not have a rank repeat its alerts there.
+        """
         self.archive = Path(settings.archive).expanduser().absolute()
         self._metrics = Metrics()
         self._queries: list[tuple[bytes, frames.Query]] = []
         with contextlib.ExitStack() as stack:
             self._listener = Listener(settings.endpoint)
             stack.callback(self._listener.close)
-            self._hub = Hub(self.archive, self._listener.path, settings.wait_seconds, self._metrics)
+            notifier = Notifier(settings.alertmanager, settings.webhook)
+            stack.callback(notifier.close)
+            self._metrics.notifications = notifier.counts
+            alerting = Alerting(settings, notifier, echoes=not shares_stderr)
+            self._hub = Hub(self.archive, self._listener.path, self._metrics, alerting)
             self._hub.now = time.monotonic()
             http = HttpServer(settings.metrics, self._metrics, self._problem)
             stack.callback(http.close)

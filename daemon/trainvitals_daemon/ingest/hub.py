@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trainvitals.protocol import frames
-from trainvitals.protocol.frames import Farewell, FrameError, Greeting, Identity, StepFrame
+from trainvitals.protocol.frames import Farewell, FrameError, Greeting, StepFrame
 from trainvitals.protocol.ring import rings_beside
 from trainvitals_daemon.archive import runs
 from trainvitals_daemon.archive.writer import AttemptWriter
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.ingest.alarm import Alerting
 from trainvitals_daemon.ingest.attempt import Attempt
 from trainvitals_daemon.ingest.peer import Peer
 from trainvitals_daemon.ingest.status import AttemptStatus
@@ -27,10 +28,10 @@ _log = logging.getLogger(__name__)
 
 
 class Hub:
-    def __init__(self, archive: Path, socket: Path | None, wait_seconds: float, metrics: Metrics) -> None:
+    def __init__(self, archive: Path, socket: Path | None, metrics: Metrics, alerting: Alerting) -> None:
         self._archive = archive
         self._socket = socket
-        self._wait_seconds = wait_seconds
+        self._alerting = alerting
         self._metrics = metrics
         self._compressor = ThreadPoolExecutor(1)
         self._peers: dict[str, Peer] = {}
@@ -55,9 +56,9 @@ class Hub:
         is_new, peer.route = peer.route != route, route
         lost_pointer = isinstance(message, frames.Pointer) and peer.ring is None
         attempt = self._attempt_of.get(peer)
-        changes = attempt.steering.unheard(peer.greeting) if attempt else []
-        if is_new or lost_pointer or peer.needs_greeting or peer.farewell or changes:
-            return frames.Directions(peer.ring is not None, peer.needs_greeting, peer.farewell, changes)
+        has_unheard = attempt is not None and attempt.steering.unheard(peer.greeting)
+        if is_new or lost_pointer or peer.needs_greeting or peer.farewell or has_unheard:
+            return self._directions(peer)
         return None
 
     def grant(self, request: frames.Request) -> int:
@@ -65,18 +66,16 @@ class Hub:
         named = [attempt for attempt in self._attempts if attempt.assignment.run == request.run]
         if not named:
             raise UserError(f"no live run is called {request.run!r}")
-        greetings = [peer.greeting for peer in named[-1].peers.values() if peer.greeting]
-        first_step = named[-1].steering.grant(request, greetings)
+        first_step = named[-1].grant(request)
         _log.info("%s: %s from step %d", request.run, printable(str(request.settings)), first_step)
         return first_step
 
     def announcements(self) -> Iterator[tuple[bytes, frames.Directions]]:
-        """New changes go out at once, since a rank in a long step would otherwise hear a step later."""
+        """News goes out at once, since a rank in a long step would otherwise hear a step later."""
         for attempt in self._attempts:
             for peer in attempt.peers.values() if attempt.steering.take_news() else ():
                 if peer.route is not None and not peer.ended:
-                    changes = attempt.steering.unheard(peer.greeting)
-                    yield peer.route, frames.Directions(peer.ring is not None, False, peer.farewell, changes)
+                    yield peer.route, self._directions(peer)
 
     def sweep(self, finished_ticket: str = "") -> None:
         """Reads every ring, also those whose pointers never came, and notices who has gone."""
@@ -96,6 +95,7 @@ class Hub:
                 self._forget(peer)
         for attempt in list(self._attempts):
             attempt.advance(self.now, force=attempt.ticket == finished_ticket != "")
+            attempt.look_at_ranks(self.now)
             if attempt.is_over():
                 self._finish(attempt)
         self._metrics.drop_finished(self.now)
@@ -119,10 +119,20 @@ class Hub:
             if attempt.is_over():
                 self._finish(attempt)
             else:
-                attempt.finish(self.now)
+                attempt.finish(self.now, is_over=False)
         for peer in self._peers.values():
             peer.close(remove_ring=peer.ended)
         self._compressor.shutdown()
+
+    def _directions(self, peer: Peer) -> frames.Directions:
+        directions = frames.Directions(peer.ring is not None, peer.needs_greeting, peer.farewell is not None)
+        if attempt := self._attempt_of.get(peer):
+            directions.changes = attempt.steering.unheard(peer.greeting)
+            directions.incidents = attempt.alarm.open_rows()
+            # One rank speaks for the node.
+            if peer is next((it for _, it in sorted(attempt.peers.items()) if not it.ended), None):
+                directions.lines = attempt.alarm.take_lines()
+        return directions
 
     def _peer(self, process: str, needs_ring: bool = False) -> Peer | None:
         if process not in self._peers and process not in self._departed:
@@ -152,7 +162,7 @@ class Hub:
             if peer.greeting is None or frame.sequence > peer.greeting.sequence:
                 self._greet(peer, frame)
         elif isinstance(frame, Farewell):
-            peer.farewell = True
+            peer.farewell = frame
         elif isinstance(frame, StepFrame) and is_new:
             peer.park(frame)
         while (explained := peer.next_explained()) is not None:
@@ -165,12 +175,13 @@ class Hub:
             greeting.identity.world_size,
         ):
             raise FrameError("malformed", "a process changed its rank")
-        attempt = self._attempt_of.get(peer) or self._find_attempt(greeting.identity)
+        attempt = self._attempt_of.get(peer) or self._find_attempt(greeting)
         if attempt is not None:
             attempt.greet(peer, greeting)
             self._attempt_of[peer] = attempt
 
-    def _find_attempt(self, identity: Identity) -> Attempt | None:
+    def _find_attempt(self, greeting: Greeting) -> Attempt | None:
+        identity = greeting.identity
         launches = [attempt for attempt in self._attempts if attempt.is_launch_of(identity)]
         for attempt in launches:
             if identity.rank not in attempt.peers:
@@ -188,7 +199,7 @@ class Hub:
         metrics = self._metrics.runs.setdefault(assignment.run, RunMetrics())
         metrics.live_attempts += 1
         writer = AttemptWriter(assignment, self._compressor, self._archive_failed)
-        self._attempts.append(Attempt(assignment, identity, writer, metrics, self._wait_seconds, self.now))
+        self._attempts.append(Attempt(assignment, greeting, writer, metrics, self._alerting, self.now))
         _log.info(
             "%s: attempt %d, world size %d", assignment.run, assignment.record.attempt, identity.world_size
         )
@@ -196,7 +207,7 @@ class Hub:
 
     def _finish(self, attempt: Attempt) -> None:
         self._attempts.remove(attempt)
-        attempt.finish(self.now)
+        attempt.finish(self.now, is_over=True)
         attempt.metrics.live_attempts -= 1
         attempt.metrics.idle_since = self.now
         self._finished.append(attempt.status(finished=True))

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from trainvitals.protocol import frames
-from trainvitals.protocol.frames import Greeting, Identity, StepFrame
-from trainvitals.protocol.process import started_at
+from trainvitals.protocol.frames import Farewell, Greeting, StepFrame
 from trainvitals.protocol.ring import RingReader, ring_path
+from trainvitals_daemon.ingest.vigil import Vigil
 
 _MAX_PARKED_BYTES = 16 << 20
 # A sequence number this far behind the newest is taken to be lost.
@@ -29,7 +29,7 @@ class Peer:
         self.greeting: Greeting | None = None
         self.manifest = np.empty((0, 4), np.int64)
         self.heard_at = now
-        self.farewell = False
+        self.farewell: Farewell | None = None
         self.ended = False
         self.has_stepped = False
         # Sequence numbers and steps of the frames that are not yet in the archive.
@@ -39,7 +39,7 @@ class Peer:
         self._newest = self._newest_at_last_count = self.ring.archived if self.ring else 0
         self._gaps: set[int] = set()
         self._lost = 0
-        self._pid_is_visible = False
+        self.vigil = Vigil(self.ring, now)
 
     @property
     def needs_greeting(self) -> bool:
@@ -71,7 +71,7 @@ class Peer:
 
     def greet(self, greeting: Greeting) -> None:
         self.greeting = greeting
-        self._pid_is_visible = self._pid_is_visible or _is_running(greeting.identity)
+        self.vigil.meet(greeting.identity)
 
     def park(self, frame: StepFrame) -> None:
         self._parked.append(frame)
@@ -92,12 +92,12 @@ class Peer:
         return self._parked.popleft()
 
     def is_gone(self, now: float) -> bool:
-        if self.farewell:
+        if self.farewell is not None:
             return True
         if self.ring is not None:
             return not self.ring.writer_is_alive()
-        if self.greeting is not None and self._pid_is_visible:
-            return not _is_running(self.greeting.identity)
+        if self.vigil.sees_process:
+            return not self.vigil.is_running()
         return now - self.heard_at > (_SILENCE_SECONDS if self.greeting else _UNGREETED_SECONDS)
 
     def acknowledge(self, sequence: int) -> None:
@@ -117,9 +117,3 @@ class Peer:
         expired = {sequence for sequence in self._gaps if sequence < below}
         self._gaps -= expired
         self._lost += len(expired)
-
-
-def _is_running(identity: Identity) -> bool:
-    """In another container the same pid is another process, with another start time."""
-    started = started_at(identity.pid)
-    return started is not None and abs(started - identity.started) < 2

@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from trainvitals_daemon.archive.writer import AttemptWriter
+from trainvitals_daemon.detectors.diagnosis import RECENT_STEPS
+from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
 
 # What a script logs just after its optimizer step should not cost every step a second row.
@@ -11,6 +13,7 @@ _HOLD_SECONDS = 2.0
 STEPS_AROUND_INCIDENT = 5
 # An incident that never ends must not turn every later step into per-tensor rows.
 MAX_DETAILED_STEPS = 100
+_MAX_RANGES = 64
 _MAX_REMEMBERED = 1 << 16
 
 
@@ -27,8 +30,8 @@ class Recorder:
         self._writer = writer
         self._held: dict[int, tuple[MergedStep, float]] = {}
         self._written: dict[int, _Written] = {}
-        self._recent: deque[MergedStep] = deque(maxlen=STEPS_AROUND_INCIDENT + 1)
-        self._detailed: deque[range] = deque(maxlen=16)
+        self._recent: deque[MergedStep] = deque(maxlen=RECENT_STEPS)
+        self._detailed: deque[range] = deque(maxlen=_MAX_RANGES)
         self._newest = -1
 
     def add(self, merged: MergedStep, now: float) -> None:
@@ -43,8 +46,17 @@ class Recorder:
     def keep_detail(self, first_step: int, last_step: int) -> None:
         """For an incident's abnormal steps so far."""
         last_step = min(last_step, first_step + MAX_DETAILED_STEPS)
-        steps = range(first_step - STEPS_AROUND_INCIDENT, last_step + STEPS_AROUND_INCIDENT + 1)
-        if steps not in self._detailed:
+        self.keep_steps(range(first_step - STEPS_AROUND_INCIDENT, last_step + STEPS_AROUND_INCIDENT + 1))
+
+    def write_alert(self, row: Row) -> None:
+        self._writer.write_rows("alerts", row["step"], [row])
+
+    def keep_steps(self, steps: range) -> None:
+        if steps and steps not in self._detailed:
+            # A growing incident's range takes the place of its earlier one.
+            self._detailed = deque(
+                (it for it in self._detailed if it.start != steps.start or it.stop > steps.stop), _MAX_RANGES
+            )
             self._detailed.append(steps)
             for merged in self._recent:
                 if merged.step in steps and merged.step not in self._held:

@@ -51,6 +51,8 @@ class TensorIndex:
         self.signal_of = self.layer_of = self.cycle_of = self.pool_of = np.empty(0, np.int64)
         # Its micro-batch, the elements of which it is a sample, and the weight that it is the update of.
         self.micro_batch_of = self.sampled_from = self.weight_of = np.empty(0, np.int64)
+        # Whether it pools the outputs of a block in a stack.
+        self.is_block_output = np.empty(0, bool)
         self._ids: dict[TensorKey, int] = {}
         self._layer_ids: dict[tuple[int, str], int] = {}
         self._columns: list[tuple[int, ...]] = []
@@ -71,7 +73,8 @@ class TensorIndex:
         rows = [(self._id_of(_key(item)), item.shard, item.shards, item.maybe_split) for item in entries]
         if len(self._columns) > len(self.pool_of):
             columns = np.array(self._columns).T.copy()
-            self.micro_batch_of, self.sampled_from, self.weight_of = columns[4:]
+            self.micro_batch_of, self.sampled_from, self.weight_of = columns[4:7]
+            self.is_block_output = columns[7] > 0
             self.signal_of, self.layer_of, self.cycle_of, self.pool_of = columns[:4]
         return np.array(rows, dtype=np.int64).reshape(-1, 4)
 
@@ -107,8 +110,10 @@ class TensorIndex:
             layer = self._layer_ids.setdefault((key.stage, key.layer), len(self.layers))
             if layer == len(self.layers):
                 self.layers.append((key.stage, key.layer))
+            is_block = key.name == key.layer and bool(key.position.stack)
+            is_output = is_block and (key.signal, key.cycle) == ("activation", NO_CYCLE)
             codes = (self.signals.index(key.signal), layer, key.cycle, tensor if pool is None else pool)
-            self._columns.append((*codes, key.micro_batch, key.sampled_from, weight))
+            self._columns.append((*codes, key.micro_batch, key.sampled_from, weight, is_output))
             if key.stage != NO_STAGE:
                 self._note_stage(key)
         return self._ids[key]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals.protocol.frames import Clip, Logged
+from trainvitals.protocol.frames import MAX_STEP, Clip, Logged, Phases, Place
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.text import printable
 
@@ -39,8 +39,32 @@ class RankStep:
             _sum(item.frame.seconds for item in items),
         )
 
+    @property
+    def number(self) -> int:
+        return self.items[-1].rank
+
+    @property
+    def place(self) -> Place:
+        return self.items[-1].place
+
+    @property
+    def phases(self) -> Phases | None:
+        laps = [item.frame.phases for item in self.items if item.frame.skipped is not None]
+        return Phases(*map(sum, zip(*filter(None, laps), strict=True))) if laps and all(laps) else None
+
+    @property
+    def peak_memory(self) -> int | None:
+        return max(filter(None, (item.frame.peak_memory for item in self.items)), default=None)
+
+    @property
+    def batch_fingerprint(self) -> int | None:
+        parts = [
+            item.frame.batch_fingerprint for item in self.items if item.frame.batch_fingerprint is not None
+        ]
+        return sum(parts) % MAX_STEP if parts else None
+
     def row(self) -> Row:
-        last = self.items[-1]
+        last, phases, batch = self.items[-1], self.phases, self.batch_fingerprint
         return {
             "rank": last.rank,
             "host": printable(last.identity.host),
@@ -48,6 +72,9 @@ class RankStep:
             "loss": self.loss,
             "tokens": self.tokens,
             "step_seconds": self.seconds,
+            **{f"{name}_seconds": phases and phases[at] for at, name in enumerate(Phases._fields)},
+            "peak_memory_bytes": self.peak_memory,
+            "batch_fingerprint": None if batch is None else f"0x{batch:014x}",
             "sample_ids": [sample for item in self.items for sample in item.frame.sample_ids] or None,
         }
 
@@ -81,7 +108,7 @@ def _per_data_rank(
     ranks: Sequence[RankStep], value_of: Callable[[RankStep], float | None], end: Callable[..., int]
 ) -> tuple[list[float], bool]:
     """A value per data-parallel rank from the pipeline's first or last stage, and whether that is all."""
-    places = [(rank.items[-1].place, value) for rank in ranks if (value := value_of(rank)) is not None]
+    places = [(rank.place, value) for rank in ranks if (value := value_of(rank)) is not None]
     if not places:
         return [], False
     stage = end(end(place.stages, default=0) for place, _ in places)

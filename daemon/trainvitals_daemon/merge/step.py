@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from trainvitals.protocol.catalogue.signals import HISTOGRAM_PREFIX
 from trainvitals.protocol.frames import POOLED
 from trainvitals.protocol.selection import Selection
 from trainvitals_daemon.merge.gather import gather
-from trainvitals_daemon.merge.index import TENSOR, TensorIndex
+from trainvitals_daemon.merge.index import TensorIndex
 from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 from trainvitals_daemon.merge.scalars import RankStep, Row, merge_scalars
 from trainvitals_daemon.merge.tensors import Tensors, merge_tensors
@@ -26,13 +25,6 @@ from trainvitals_daemon.signals.tables import DIGESTS, rows_by_table, table_of
 NORM_COLUMNS = {"merged": "grad_norm", "reported": "reported_grad_norm", "partial": "partial_grad_norm"}
 
 
-class Origin(NamedTuple):
-    """The first non-finite tensor that a rank computed."""
-
-    rank: int
-    tensor: int
-
-
 @dataclass(frozen=True)
 class MergedStep:
     """`row` is the step's row of `steps`. A step replayed from a log has only that."""
@@ -40,7 +32,6 @@ class MergedStep:
     row: Row
     tensors: Tensors | None = None
     ranks: list[RankStep] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
     selection: Selection = field(default_factory=Selection)
     # Whether the step is one whose per-tensor rows are always archived.
@@ -114,7 +105,7 @@ def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int])
     }
     is_periodic = any(partial.step % item.identity.interval == 0 for item in latest)
     extras = (selection, is_periodic, unpooled, rows_by_table(index, vectors, selection), recipes)
-    return MergedStep(row, tensors, ranks, _origins(by_rank), notes, *extras)
+    return MergedStep(row, tensors, ranks, notes, *extras)
 
 
 def _taken_by_all(by_rank: dict[int, list[RankFrame]]) -> set[str]:
@@ -144,12 +135,3 @@ def _norm(tensors: Tensors, covers_model: bool) -> Row:
         return {}
     column = "grad_norm" if covers_model and gradients.known.all() else "partial_grad_norm"
     return {column: float(np.sqrt(np.nansum(squares)))}
-
-
-def _origins(by_rank: dict[int, list[RankFrame]]) -> list[Origin]:
-    origins = []
-    for rank, items in by_rank.items():
-        first = next((item for item in items if item.frame.first_nonfinite is not None), None)
-        if first is not None:
-            origins.append(Origin(rank, int(first.manifest[first.frame.first_nonfinite, TENSOR])))
-    return origins

@@ -1,31 +1,33 @@
 """The daemon's metrics. The ingest loop updates them; a scrape, on another thread, changes nothing."""
 
+import heapq
+import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from trainvitals.protocol.catalogue import METRICS, PEAK_WINDOW_SECONDS
-from trainvitals.protocol.frames import Refusal
+from trainvitals.protocol.catalogue.kinds import KINDS
+from trainvitals.protocol.frames import Phases, Refusal
 from trainvitals_daemon.detectors.finding import SEVERITIES, Severity
-from trainvitals_daemon.detectors.incidents import DETECTORS
 from trainvitals_daemon.merge.step import NORM_COLUMNS, MergedStep
 from trainvitals_daemon.sinks.gauges import Sample, detailed_samples
 
 # A finished run's series stay long enough for its last peak to be scraped.
 LINGER_SECONDS = PEAK_WINDOW_SECONDS
 
-_INCIDENT_LABELS = [(detector.kind, severity) for detector in DETECTORS for severity in SEVERITIES]
 _GAUGE_COLUMNS = {
     **{name: name for name in ("step", "loss", "partial_loss", "tokens_per_second", *NORM_COLUMNS.values())},
     "last_step_timestamp_seconds": "time",
     "learning_rate": "lr",
     "step_duration_seconds": "step_seconds",
 }
+_MAX_RANKS = 64
 _RUN_COUNTERS = ("steps", "skipped_steps", "nonfinite_steps", "probe_errors", "frames_lost")
 
 
@@ -34,6 +36,7 @@ class RunMetrics:
         self.counts: Counter[str] = Counter()
         self.incidents: Counter[tuple[str, str]] = Counter()
         self.open_incidents: dict[int, list[tuple[str, Severity]]] = {}
+        self.kinds: tuple[str, ...] = KINDS
         self.live_attempts = 0
         self.idle_since = 0.0
         self._latest: tuple[int, MergedStep] | None = None
@@ -61,7 +64,7 @@ class RunMetrics:
     def samples(self, now: float) -> Iterator[Sample]:
         yield from ((name, (), self.counts[name]) for name in _RUN_COUNTERS)
         still_open = Counter(labels for each in self.open_incidents.copy().values() for labels in each)
-        for labels in _INCIDENT_LABELS:
+        for labels in itertools.product(self.kinds, SEVERITIES):
             yield "incidents", labels, self.incidents[labels]
             yield "incidents_open", labels, still_open[labels]
         for source, peaks in self._peaks.items():
@@ -75,6 +78,7 @@ class RunMetrics:
             for name, column in _GAUGE_COLUMNS.items():
                 if merged.row[column] is not None:
                     yield name, (), merged.row[column]
+            yield from _rank_samples(merged, self._periodic or merged)
             yield from detailed_samples(merged, self._periodic or merged)
 
 
@@ -82,6 +86,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         self.runs: dict[str, RunMetrics] = {}
         self.counts: Counter[str] = Counter()
+        self.notifications: Callable[[], Mapping[tuple[str, Any], int]] = dict
         self.rejected: dict[str, int] = dict.fromkeys((*get_args(Refusal), "over_limit", "internal_error"), 0)
 
     def drop_finished(self, now: float) -> None:
@@ -102,6 +107,19 @@ class Metrics(Collector):
     def _samples(self) -> Iterator[Sample]:
         yield from ((name, (), self.counts[name]) for name in ("frames_received", "archive_errors"))
         yield from (("frames_rejected", (reason,), count) for reason, count in self.rejected.items())
+        yield from (("notifications", labels, count) for labels, count in self.notifications().items())
         now = time.monotonic()
         for run, metrics in self.runs.copy().items():
             yield from ((name, (run, *labels), value) for name, labels, value in metrics.samples(now))
+
+
+def _rank_samples(latest: MergedStep, periodic: MergedStep) -> Iterator[Sample]:
+    """Of the ranks that work longest, and of those that use the most memory."""
+    timed = [(sum(rank.phases[:-1]), rank.number, rank.phases) for rank in latest.ranks if rank.phases]
+    for _, rank, phases in heapq.nlargest(_MAX_RANKS, timed):
+        for phase, seconds in zip(Phases._fields, phases, strict=True):
+            yield "rank_phase_seconds", (str(rank), phase), seconds
+    peaks = [(rank.peak_memory, rank.number) for rank in periodic.ranks if rank.peak_memory]
+    yield from (
+        ("rank_peak_memory_bytes", (str(rank),), it) for it, rank in heapq.nlargest(_MAX_RANKS, peaks)
+    )

@@ -14,6 +14,7 @@ from trainvitals.devices import Marker
 from trainvitals.kernels.reading import Reading
 from trainvitals.protocol import frames, summary
 from trainvitals.protocol.summary import Floats
+from trainvitals.signals.timing import Lap
 
 # Vectors beyond this go in frames of their own, so that every frame fits the ring.
 _VECTOR_BYTES = 256 << 10
@@ -61,6 +62,12 @@ class Draft:
     sample_ids: list[Reading] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     late_reads: list[LateRead] = field(default_factory=list)
+    laps: list[Lap] = field(default_factory=list)
+    peak_memory: int | None = None
+    fresh_state_at: int | None = None
+    # A hash of each forward's inputs; and entries of weights, with their checksums.
+    batches: list[Reading] = field(default_factory=list)
+    fingerprints: list[tuple[list[int], Reading]] = field(default_factory=list)
 
     def is_empty(self) -> bool:
         return not (self.span or self.pending())
@@ -74,7 +81,8 @@ class Draft:
         return {forward: next(counters[forward[0]]) for forward in sorted(self.forwards)}
 
     def timed(self) -> bool:
-        return self.span is None or all(marker.reached() for marker in self.span)
+        in_laps = (marker for lap in self.laps for marker, _ in lap.marks)
+        return all(marker.reached() for marker in itertools.chain(reversed(self.span or ()), in_laps))
 
     @property
     def readings(self) -> Iterator[Reading]:
@@ -83,6 +91,7 @@ class Draft:
         plain = [*self.overflows, *self.sample_ids, *(clip.norm for clip in self.clips)]
         plain += [*(rate for _, _, rate in self.rates), *(value for _, value, _ in self.logged)]
         plain += [vectors.reading for item in self.measurements for vectors in item.vectors]
+        plain += [*self.batches, *(sums for _, sums in self.fingerprints)]
         return filter(None, itertools.chain(plain, *scaled))
 
     @np.errstate(all="ignore")
@@ -95,6 +104,7 @@ class Draft:
             for vectors in self._vector_batches()
         ]
         self._fill(result[-1])
+        self._add_own_facts(result[-1])
         return result
 
     def _vector_batches(self) -> list[list[frames.Vector]]:
@@ -148,12 +158,34 @@ class Draft:
         ordered = sorted(self.measurements, key=lambda item: item.moment)
         ids = np.fromiter(itertools.chain.from_iterable(item.entries for item in ordered), np.int64)
         records = np.concatenate([item.result.records() for item in ordered])
-        nonfinite = records[:, summary.NONFINITE] > 0
-        if nonfinite.any():
-            frame.first_nonfinite = int(ids[nonfinite.argmax()])
+        numbers = self.micro_batch_numbers()
+        forwards = None
+        if any(numbers.values()):
+            counts = [len(item.entries) for item in ordered]
+            forwards = np.repeat([numbers.get(item.forward, frames.POOLED) for item in ordered], counts)
         if np.bincount(ids).max(initial=0) > 1:
+            in_time = np.argsort(np.unique(ids, return_index=True)[1])
+            if forwards is not None:
+                sizes = np.where(records[:, summary.NONFINITE] > 0, np.inf, summary.sum_of_squares(records))
+                loudest_first = np.lexsort((-sizes, ids))
+                forwards = forwards[loudest_first[summary.run_starts(ids[loudest_first])]][in_time]
             ids, records = summary.merge_by_key(ids, records)
+            ids, records = ids[in_time], records[in_time]
         frame.entries, frame.records = frames.pack_entry_ids(ids), frames.pack_floats(records)
+        frame.micro_batches = b"" if forwards is None else forwards.astype("<i4").tobytes()
+
+    def _add_own_facts(self, frame: frames.StepFrame) -> None:
+        """What tells this rank from the others."""
+        frame.peak_memory, frame.fresh_state_at = self.peak_memory, self.fresh_state_at
+        laps = [lap.phases() for lap in self.laps]
+        if laps and None not in laps:
+            frame.phases = frames.Phases(*map(sum, zip(*filter(None, laps), strict=True)))
+        frame.compiled = any(lap.compiled for lap in self.laps)
+        if self.batches:
+            frame.batch_fingerprint = sum(int(batch.value[0]) for batch in self.batches) % frames.MAX_STEP
+        for entries, sums in self.fingerprints:
+            frame.fingerprinted += frames.pack_entry_ids(entries)
+            frame.fingerprints += frames.pack_floats(sums.value)
 
     def _logged_totals(self) -> dict[str, frames.Logged]:
         totals: dict[str, tuple[Floats, int, bool]] = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainvitals.cycle.draft import Draft
 from trainvitals.devices import Marker
-from trainvitals.signals import micro_batches
+from trainvitals.signals import micro_batches, timing
 from trainvitals.signals.logbook import Logbook
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ class Journal:
 
     def start_clock(self) -> None:
         self._last_marker = Marker(self._session.registry.device)
+        self._session.progress.timeline.restart(
+            self._last_marker, timing.SIGNAL in self._session.panel.signals
+        )
 
     def current(self) -> Draft:
         """Between steps, what is added belongs to the step just ended."""
@@ -63,6 +66,7 @@ class Journal:
         draft = self.draft
         marker = Marker(self._session.registry.device)
         draft.span = (draft.span[0] if draft.span else self._last_marker or marker, marker)
+        self._time(marker)
         draft.ended_at, draft.lead, self._last_marker = time.time(), self._counter.lead, marker
         self._ended_at, self._late_posts = time.monotonic(), 0
         self.running = self.has_backward = False
@@ -77,6 +81,13 @@ class Journal:
             self._send_early(logs_only=True)
         else:
             self.send()
+
+    def _time(self, marker: Marker) -> None:
+        session = self._session
+        if lap := session.progress.timeline.restart(marker, timing.SIGNAL in session.panel.signals):
+            self.draft.laps.append(lap)
+            if session.panel.periodic:
+                self.draft.peak_memory = timing.peak_memory(session.registry.device)
 
     def _send_early(self, logs_only: bool) -> None:
         """The daemon adds a step's frames up, so a very long step need not pile up here."""

@@ -20,6 +20,7 @@ from trainvitals.signals.collectives import Collectives
 from trainvitals.signals.collector import Collector
 from trainvitals.signals.direction import Direction
 from trainvitals.signals.experts import Experts
+from trainvitals.signals.fingerprints import Fingerprints
 from trainvitals.signals.gradients import Gradients
 from trainvitals.signals.histograms import AdamQuotients
 from trainvitals.signals.local_gradients import LocalGradients
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 PART = "selection"
 _COLLECTORS: tuple[type[Collector], ...] = (
     *(Residual, Attention),
-    *(Update, Weights, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum),
+    *(Update, Weights, Fingerprints, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum),
 )
 
 
@@ -87,9 +88,8 @@ class Panel:
         takes_histograms = self.periodic and "histograms" in signals
         self._session.meter.bins = {it.signal: it for it in selection.histograms if takes_histograms}
 
-    @guarded(PART)
     def arrange(self) -> None:
-        """After a survey or a change of settings."""
+        """After a change of settings or a survey. Not guarded, since a survey may come while compiling."""
         registry, selection = self._session.registry, self.selection
         sites = registry.all_sites.copy()
         for site in sites.values():

@@ -18,6 +18,8 @@ from torch.nn import Module
 from trainvitals import private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.measurement import Forward, Measurement, Scaled, next_moment
+from trainvitals.kernels.reading import Reading
+from trainvitals.signals import inputs
 from trainvitals.signals.nested import tensors_in, token_count
 from trainvitals.structure.sites import Site
 
@@ -36,6 +38,7 @@ class Visit:
     training: bool = False
     key: Forward | None = None
     tokens: int | None = None
+    fingerprint: Reading | None = None
     reached: bool = False
     # The block whose call is under way.
     block: Site | None = None
@@ -95,13 +98,14 @@ class Passes:
         self._trains_in_eval_mode = True
         # Whether each forward since the last counted backward looked like training.
         self._forwards: set[bool] = set()
-        self._after_evaluation = False
+        self._after_evaluation = self._has_reached = False
 
     @guarded(PART)
     def enter(self, site: Site, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
         """For an outermost call. The caller keeps the result in `thread.visit` until it returns."""
         if not (module.training and torch.is_grad_enabled()):
             self._session.sender.poll()
+            self._session.progress.show()
         if private.in_backward() or self._session.muted or private.is_tracing():
             return IGNORED
         # Validation that forgot no_grad must not claim the step's late logs.
@@ -114,11 +118,15 @@ class Passes:
         self._forwards.add(trains)
         if trains:
             self._session.begin("forward")
-        return Visit(site, module.training, (id(site), next_moment()), token_count(args, kwargs))
+        visit = Visit(site, module.training, (id(site), next_moment()), token_count(args, kwargs))
+        if inputs.SIGNAL in self._session.panel.signals:
+            visit.fingerprint = inputs.fingerprint((*args, *kwargs.values()))
+        return visit
 
     @guarded(PART)
     def leave(self, visit: Visit, output: object) -> None:
         visit.finish()
+        self._session.progress.leave()
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._reached, visit))
@@ -145,6 +153,7 @@ class Passes:
 
     def before_backward(self) -> None:
         self._after_evaluation = False
+        self._has_reached = False
         self._forwards.clear()
         self.graphless.clear()
         self.seen.clear()
@@ -161,6 +170,9 @@ class Passes:
         """False outside a backward that trains, such as a saliency map's autograd.grad."""
         if not self._session.backward_trains():
             return False
+        if not self._has_reached:
+            self._has_reached = True
+            self._session.progress.reach_backward()
         if visit is IGNORED:
             return True
         self.in_backward = visit
@@ -184,6 +196,8 @@ class Passes:
             self.graphless[site].append(cycle)
         if visit.key is not None:
             draft.forwards[visit.key] = visit.tokens
+        if visit.fingerprint is not None:
+            draft.batches.append(visit.fingerprint)
 
     @guarded(PART)
     def _reached(self, visit: Visit, _gradients: object) -> None:

@@ -6,16 +6,20 @@ from torch.optim import Optimizer
 
 from trainvitals.cycle.counter import StepCounter
 from trainvitals.cycle.registry import Registry
-from trainvitals.cycle.trainee import Trainee
+from trainvitals.cycle.trainee import Stepping, Trainee
 from trainvitals.kernels.reading import Reading
 from trainvitals.layouts import dtensor
 from trainvitals.signals import readouts
+
+_MAX_SKIPS = 64
 
 
 class Roster:
     def __init__(self, registry: Registry, counter: StepCounter) -> None:
         self._registry = registry
         self._counter = counter
+        # The process's first optimizer, while it has no state, and its first step.
+        self._stateless: tuple[int, int | None] | None = None
 
     def trainee_of(self, optimizer: Optimizer) -> Trainee:
         # Accelerate's and Lightning's wrappers are not initialised as optimizers themselves.
@@ -50,6 +54,22 @@ class Roster:
             gives_way = other.serial == self._counter.lead or not own.isdisjoint(other.parameter_ids)
             if other.has_stepped and is_new_phase and gives_way:
                 self._counter.retire(other.serial)
+
+    def before_step(self, trainee: Trainee) -> None:
+        is_first = self._counter.latest is None and self._stateless is None
+        if is_first and not any(optimizer.state for _, optimizer in self._registry.live()):
+            self._stateless = trainee.serial, None
+
+    def fresh_state_at(self, stepping: Stepping, step: int) -> int | None:
+        """The first step, once, if the optimizer had no state then and turns out to keep some."""
+        if self._stateless is None or self._stateless[0] != stepping.trainee.serial:
+            return None
+        first_step = step if self._stateless[1] is None else self._stateless[1]
+        # A skipped step leaves it without, and plain SGD never has any.
+        has_state = any(any(optimizer.state.values()) for optimizer in stepping.optimizers)
+        is_settled = has_state or step - first_step > _MAX_SKIPS
+        self._stateless = None if is_settled else (stepping.trainee.serial, first_step)
+        return first_step if has_state else None
 
     def rates(self, stepping: Trainee) -> list[tuple[int, int, Reading | None]]:
         """Number, size and rate of each group. One that sits this step out has no rate."""

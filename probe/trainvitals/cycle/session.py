@@ -11,12 +11,15 @@ from trainvitals.cycle.counter import StepCounter
 from trainvitals.cycle.journal import Journal
 from trainvitals.cycle.panel import Panel
 from trainvitals.cycle.passes import IGNORED, Passes
+from trainvitals.cycle.progress import Progress
 from trainvitals.cycle.registry import Registry
 from trainvitals.cycle.roster import Roster
 from trainvitals.cycle.thread import TrainingThread
 from trainvitals.cycle.trainee import Stepping, Trainee
 from trainvitals.kernels.reading import Reading, snapshot
+from trainvitals.layouts.world import rank_and_world_size
 from trainvitals.protocol.frames import StepSource
+from trainvitals.protocol.ring import Phase
 from trainvitals.protocol.settings import Settings
 from trainvitals.signals import readouts
 from trainvitals.signals.gradients import add_gradients
@@ -34,6 +37,7 @@ class Session:
         self.roster = Roster(self.registry, self.counter)
         self.meter = Meter(settings.fused, settings.zero_threshold)
         self.sender = Sender(settings, self.meter.manifest)
+        self.progress = Progress(self)
         self.journal = Journal(self)
         self.passes = Passes(self)
         self.panel: Panel = Panel(self)
@@ -47,9 +51,9 @@ class Session:
         self._clipped_in: int | None = None
         self._scale_is_spent = False
         self._stepping: Stepping | None = None
-        self._thread = TrainingThread()
+        self.thread = TrainingThread()
 
-    def begin(self, phase: str) -> None:
+    def begin(self, phase: Phase) -> None:
         if not self.journal.running:
             self.journal.open()
             self.registry.verify()
@@ -57,10 +61,11 @@ class Session:
                 self.roster.begin_counting()
                 self.journal.start_clock()
             self.panel.prepare()
-        self.sender.mark(self.counter.candidates()[0], phase)
+            self.progress.has_peers = rank_and_world_size()[1] > 1
+        self.progress.enter(self.counter.candidates()[0], phase)
 
     def follows_thread(self) -> bool:
-        return self._thread.claim(mid_step=self.journal.has_backward)
+        return self.thread.claim(mid_step=self.journal.has_backward)
 
     def backward_trains(self) -> bool:
         return self._in_backward and not self.muted
@@ -114,8 +119,9 @@ class Session:
         return True
 
     @guarded(PART)
-    def after_backward(self) -> None:
+    def after_backward(self, succeeded: bool) -> None:
         self._in_backward = False
+        self.progress.leave(succeeded)
         # The device now has the most work queued, so finishing an earlier frame costs it least.
         self.sender.poll()
         synchronised = self.registry.synchronises()
@@ -167,7 +173,7 @@ class Session:
         self._resume()
         if self.registry.stale or not trainee.has_stepped:
             self.registry.verify()
-        self.sender.mark(self.counter.candidates()[0], "optimizer")
+        self.progress.enter(self.counter.candidates()[0], "optimizer")
         if self.counter.latest is None:
             # A script may run a forward before it loads its checkpoint.
             self.roster.begin_counting()
@@ -176,6 +182,7 @@ class Session:
             self.roster.admit(trainee)
         own = trainee.optimizer() or optimizer
         self._stepping = Stepping(trainee, [own], self.roster.rates(trainee), in_closure=has_closure)
+        self.roster.before_step(trainee)
         if not has_closure:
             self._read_gradients(self._stepping)
         return True
@@ -199,6 +206,7 @@ class Session:
 
     @guarded(PART)
     def abandon_step(self) -> None:
+        self.progress.leave()
         self._stepping, self.muted = None, False
 
     @guarded(PART)
@@ -222,6 +230,7 @@ class Session:
         draft = self.journal.draft
         draft.step = step
         draft.overflows += stepping.overflows
+        draft.fresh_state_at = self.roster.fresh_state_at(stepping, step) or draft.fresh_state_at
         if self.panel.local_gradients:
             self.panel.local_gradients.after_step(trainee, draft)
         # An optimizer that steps again within a step, as a critic does, is read the first time.
@@ -238,7 +247,7 @@ class Session:
         if self.counter.complete:
             draft.final = True
             self.journal.send()
-        self.sender.mark(step, "between")
+        self.progress.enter(step, "between")
 
     def _read_gradients(self, stepping: Stepping) -> None:
         stepping.gradients_read, stepping.in_closure = True, False

@@ -14,6 +14,9 @@ class TrainingThread:
         self._owner: threading.Thread | None = None
         self._seen_at = 0.0
 
+    def is_caller(self) -> bool:
+        return threading.current_thread() is self._owner
+
     def claim(self, mid_step: bool) -> bool:
         """Whether the calling thread is the one that trains, or can become it."""
         caller, now = threading.current_thread(), time.monotonic()

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.hooks import patches, state
+from trainvitals.hooks.backward import after_backward
 from trainvitals.layouts import dtensor, survey
 from trainvitals.layouts.holding import Holding
 from trainvitals.layouts.world import ranks_of
@@ -72,7 +73,7 @@ def _patch_data_parallel(module: Any) -> None:
 def _patch_schedules(module: Any) -> None:
     patches.surround(module, "deallocate_output_tensor", PART, before=_before_freeing)
     # With freed outputs it runs the autograd engine directly.
-    patches.surround(module, "backward_step", PART, _before_backward, _after_backward)
+    patches.surround(module, "backward_step", PART, _before_backward, after_backward)
 
 
 def _patch_optimizers(module: Any) -> None:
@@ -207,11 +208,6 @@ def _before_backward(_inputs: object, outputs: Any, gradients: Any, *args: Any, 
         return state.session.before_backward((), ())
     loss = _freed_losses.pop(output, output).detach()
     return state.session.before_backward(loss if scale is None else loss * scale, None)
-
-
-def _after_backward(entered: bool | None, *_args: Any, **_kwargs: Any) -> None:
-    if entered:
-        state.session.after_backward()
 
 
 def _read_scale(optimizer: Any, *_args: Any, **_kwargs: Any) -> Tensor | None:

@@ -15,6 +15,6 @@ def _before(tensors: object = None, grad_tensors: object = None, *_args: Any, **
     return state.session.before_backward(tensors, grad_tensors)
 
 
-def after_backward(outermost: bool | None, *_args: Any, **_kwargs: Any) -> None:
+def after_backward(outermost: bool | None, result: object, *_args: Any, **_kwargs: Any) -> None:
     if outermost:
-        state.session.after_backward()
+        state.session.after_backward(result is not patches.FAILED)

@@ -9,7 +9,7 @@ from trainvitals import frameworks, notices, private
 from trainvitals.calls import Calls
 from trainvitals.compiled import tracing
 from trainvitals.cycle.session import Session
-from trainvitals.hooks import backward, clipping, modules, optimizers, patches, scaler, state
+from trainvitals.hooks import backward, clipping, modules, optimizers, patches, scaler, state, waits
 from trainvitals.protocol.settings import Settings
 
 # Sessions that a forked child inherited. Collecting them would touch the parent's socket and events.
@@ -20,9 +20,15 @@ def install(settings: Settings) -> None:
     state.session = Session(settings)
     trainvitals._calls = Calls(settings.compiled_taps)
     try:
-        for part in (modules, backward, optimizers, clipping, scaler, tracing, frameworks):
+        for part in (modules, backward, optimizers, clipping, scaler, waits, tracing, frameworks):
             part.install()
-        for call in (trainvitals.log, trainvitals.tap, trainvitals.experts, trainvitals.set_step):
+        for call in (
+            trainvitals.log,
+            trainvitals.tap,
+            trainvitals.experts,
+            trainvitals.incidents,
+            trainvitals.set_step,
+        ):
             private.never_compile(call, or_callees=True)
     except BaseException:
         remove()

@@ -58,10 +58,9 @@ def install() -> None:
                 watched.output = output
                 for watcher in watchers.after:
                     watcher(watched)
-        if visit is not IGNORED:
-            if outer is None:
+            if outer is None and visit is not IGNORED:
                 passes.leave(visit, output)
-        elif site.watchers[False]:
+        if visit is IGNORED and site.watchers[False]:
             session.panel.activations.recomputed(site, output)
         return output
 

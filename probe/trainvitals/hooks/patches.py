@@ -10,7 +10,7 @@ import trainvitals
 from trainvitals import imports, private
 from trainvitals.boundary import guarded
 
-FAILED = object()
+FAILED, _ABSENT = object(), object()
 
 undo = ExitStack()
 
@@ -40,8 +40,8 @@ def surround(
     enter, leave = (hook and guarded(part)(hook) for hook in (before, after))
     installed = trainvitals._calls
 
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(first: Any = _ABSENT, /, *rest: Any, **kwargs: Any) -> Any:
+        args = rest if first is _ABSENT else (first, *rest)
         if private.is_compiling() or trainvitals._calls is not installed:
             return original(*args, **kwargs)
         entered = enter(*args, **kwargs) if enter else None
@@ -53,6 +53,10 @@ def surround(
             if leave:
                 leave(entered, result, *args, **kwargs)
 
+    # pybind11 takes this for an override of a virtual method, and would call it again from the original,
+    # unless the calling frame has the method's name and `self` first.
+    patched.__code__ = patched.__code__.replace(co_name=name)
+    functools.update_wrapper(patched, original)
     private.never_compile(patched, or_callees=False)
     replace(owner, name, patched)
     return patched

@@ -150,6 +150,16 @@ def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and not tensor.is_sparse and _dense_values(tensor)[0] is not None
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether torch's own operations can read its elements."""
+    if not _is_dense(tensor) or tensor.is_quantized or private.is_fake(tensor):
+        return False
+    if private.has_own_dispatch(tensor):
+        # An out-of-tree device may be written as a subclass; other subclasses pack or scale their values.
+        return tensor.device.type not in ("cpu", "cuda")
+    return not tensor.numel() or _has_memory(tensor)
+
+
 def _dense_values(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """The stored elements, and how many more are zero by omission."""
     if tensor is None:
@@ -158,12 +168,7 @@ def _dense_values(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     if tensor.is_sparse and tensor.is_cpu:
         values = tensor.detach().coalesce().values()
         return values, tensor.numel() - values.numel()
-    readable = _is_dense(tensor) and not (tensor.is_quantized or private.is_fake(tensor))
-    if readable and private.has_own_dispatch(tensor):
-        # An out-of-tree device may be written as a subclass; other subclasses pack or scale their values.
-        readable = tensor.device.type not in ("cpu", "cuda")
-    elif readable and tensor.numel():
-        readable = _has_memory(tensor)
+    readable = is_readable(tensor)
     if not readable:
         notices.note(
             f"cannot read a {type(tensor).__name__} of layout {tensor.layout}; its figures stay empty."

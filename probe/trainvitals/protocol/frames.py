@@ -179,6 +179,16 @@ class Vector(NamedTuple):
         return np.frombuffer(self.values, "<f4" if self.single else "<f8").astype(np.float64)
 
 
+class Phases(NamedTuple):
+    """Seconds."""
+
+    data: float
+    forward: float
+    backward: float
+    optimizer: float
+    waiting: float
+
+
 class StepFrame(Struct, tag=True, omit_defaults=True):
     """One rank's share of a step. Several optimizers, or logging afterwards, give a step several."""
 
@@ -188,12 +198,13 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     time: Timestamp
     # No further optimizer is expected in this step.
     final: bool = False
+    # In the order in which they were first computed.
     entries: bytes = b""
     records: bytes = b""
     # The signals that were taken in full.
     signals: list[SignalName] = []
-    # In execution order.
-    first_nonfinite: EntryId | None = None
+    # By entry, in a step of several forwards: the first that was not finite, else the largest; or -1.
+    micro_batches: bytes = b""
     loss: float | None = None
     tokens: float | None = None
     seconds: float | None = None
@@ -208,16 +219,30 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     summands: list[Summand] = []
     late_reads: list[LateRead] = []
     vectors: list[Vector] = []
+    phases: Phases | None = None
+    # The compiler ran, so the times say little.
+    compiled: bool = False
+    peak_memory: Natural | None = None
+    batch_fingerprint: Natural | None = None
+    # Entries of `param`, and their checksums as floats.
+    fingerprinted: bytes = b""
+    fingerprints: bytes = b""
+    # Once in a process whose optimizer began without state: the step at which it began.
+    fresh_state_at: Natural | None = None
 
     def size(self) -> int:
         """Roughly the bytes that it holds in memory."""
         packed: list[Summand | Vector] = [*self.summands, *self.vectors]
-        return 2048 + len(self.records) + sum(200 + len(item.values) for item in packed)
+        return (
+            2048 + len(self.records) + len(self.fingerprints) + sum(200 + len(item.values) for item in packed)
+        )
 
 
 class Farewell(Struct, tag=True):
     process: ProcessId
     sequence: Natural
+    # The class of the exception that is ending the process.
+    error: Name = ""
 
 
 class Pointer(Struct, tag=True):
@@ -258,6 +283,10 @@ class Directions(Struct, tag=True):
     needs_greeting: bool
     heard_farewell: bool = False
     changes: list[Change] = []
+    # Rows of `alerts`: those still open.
+    incidents: list[dict[str, Any]] = []
+    # For the trainer's standard error.
+    lines: list[str] = []
 
 
 Frame: TypeAlias = Greeting | StepFrame | Farewell
@@ -316,16 +345,20 @@ def pack_floats(values: summary.Floats) -> bytes:
 
 def entries_needed(frame: StepFrame) -> int:
     """How long a manifest must be to explain this frame."""
-    ids = [int(entry_ids(frame.entries).max(initial=-1))]
+    ids = [int(entry_ids(packed).max(initial=-1)) for packed in (frame.entries, frame.fingerprinted)]
     ids += [summand.entry for summand in frame.summands]
     ids += [vector.entry for vector in frame.vectors]
     ids += [witness.entry for read in frame.late_reads for witness in read.witnesses]
-    return 1 + max(*ids, -1 if frame.first_nonfinite is None else frame.first_nonfinite)
+    return 1 + max(ids)
 
 
 def _check_arrays(frame: StepFrame) -> None:
     if len(floats(frame.records)) != len(entry_ids(frame.entries)) * summary.WIDTH:
         raise ValueError("entries and records differ in number")
+    if len(floats(frame.fingerprints)) != len(entry_ids(frame.fingerprinted)):
+        raise ValueError("entries and fingerprints differ in number")
+    if len(frame.micro_batches) not in (0, len(frame.entries)):
+        raise ValueError("entries and micro-batches differ in number")
     for summand in frame.summands:
         floats(summand.values)
     if any(len(vector.values) % (4 if vector.single else 8) for vector in frame.vectors):

@@ -10,19 +10,35 @@ import fcntl
 import os
 import stat
 import struct
+import threading
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 _MAGIC = b"TVRING01"
 _HEADER_BYTES = 64
 _WORD = struct.Struct("<Q")
-_CAPACITY_AT, _OLDEST_AT, _END_AT, _STEP_AT, _PHASE_AT, _ARCHIVED_AT = range(8, 56, 8)
+_CAPACITY_AT, _OLDEST_AT, _END_AT, _STEP_AT, _ARCHIVED_AT = 8, 16, 24, 32, 48
 _RECORD = struct.Struct("<QII")  # position, length, CRC-32
 
 # What the host thread is doing; an accelerator may lag behind it.
-PHASES = ("between", "forward", "backward", "optimizer")
+Phase: TypeAlias = Literal["between", "forward", "backward", "optimizer"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+_ACTIVITY = struct.Struct("<QB???I")
+
+
+class Activity(NamedTuple):
+    step: int
+    phase: Phase
+    # For other ranks.
+    waiting: bool = False
+    # In the script's own code, after that phase.
+    outside: bool = False
+    compiling: bool = False
+    # Changes with every sign of life.
+    beats: int = 0
 
 
 def ring_path(socket: Path, process: str) -> Path:
@@ -75,8 +91,11 @@ class RingWriter:
         os.pwrite(self._descriptor, _WORD.pack(self.end), _END_AT)
         return True
 
-    def mark(self, step: int, phase: str) -> None:
-        os.pwrite(self._descriptor, _WORD.pack(step) + _WORD.pack(PHASES.index(phase)), _STEP_AT)
+    def mark(self, activity: Activity) -> None:
+        step, phase, *states, beats = activity
+        os.pwrite(
+            self._descriptor, _ACTIVITY.pack(step, PHASES.index(phase), *states, beats % 2**32), _STEP_AT
+        )
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -117,9 +136,10 @@ class RingReader:
                 return
 
     @property
-    def progress(self) -> tuple[int, str]:
-        """The writer's current step and phase."""
-        return self._word(_STEP_AT), PHASES[self._word(_PHASE_AT) % len(PHASES)]
+    def activity(self) -> Activity:
+        data = os.pread(self._descriptor, _ACTIVITY.size, _STEP_AT).ljust(_ACTIVITY.size, b"\0")
+        step, phase, *rest = _ACTIVITY.unpack(data)
+        return Activity(step, PHASES[phase % len(PHASES)], *rest)
 
     @property
     def archived(self) -> int:
@@ -136,6 +156,21 @@ class RingReader:
         except BlockingIOError:
             return True
         return False
+
+    def watch(self, on_release: Callable[[], object]) -> threading.Thread:
+        """Calls `on_release`, on a thread of its own, at the very moment that the writer lets go."""
+        descriptor = os.dup(self._descriptor)
+
+        def wait() -> None:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+                on_release()
+            finally:
+                os.close(descriptor)
+
+        thread = threading.Thread(target=wait, daemon=True)
+        thread.start()
+        return thread
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -1,4 +1,4 @@
-"""The settings that say what a probe takes. A rank tells its daemon which ones are in force."""
+"""The settings that belong to a job. A rank tells its daemon which ones are in force."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -6,13 +6,13 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from msgspec import Meta, Struct
 
+from trainvitals.protocol.alerting import LAST_STEP, Rule, Silence
 from trainvitals.protocol.catalogue.signals import ADAM_QUOTIENTS, DEFAULT_SIGNALS, SIGNALS
 
 # In `signals` and `targets`, it stands for what is taken when nothing is said.
 DEFAULT = "default"
 MAX_BINS = 1024
 _MAX_GLOBS = 256
-_LAST_STEP = 1 << 52
 
 Globs: TypeAlias = tuple[Annotated[str, Meta(max_length=256)], ...]
 
@@ -49,8 +49,8 @@ class Selection(Struct, frozen=True, omit_defaults=True):
         tuple[Annotated[int, Meta(ge=0)], ...],
         _about("The ranks that take signals, such as `0,4-7`. Empty is all."),
     ] = ()
-    first_step: Annotated[int, _about("The first step that takes signals.", ge=0, le=_LAST_STEP)] = 0
-    last_step: Annotated[int, _about("The last step that takes signals; 0 is none.", ge=0, le=_LAST_STEP)] = 0
+    first_step: Annotated[int, _about("The first step that takes signals.", ge=0, le=LAST_STEP)] = 0
+    last_step: Annotated[int, _about("The last step that takes signals; 0 is none.", ge=0, le=LAST_STEP)] = 0
     micro_batches: Annotated[bool, _about("Also give each micro-batch's activations a row.")] = False
     print_structure: Annotated[bool, _about("Print the modules, shapes and sites found, once.")] = False
     call_sites: Annotated[Globs, _globs("Globs of the `FILE:LINE` whose calls `collectives` reads.")] = ("*",)
@@ -63,6 +63,16 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     softplus: Annotated[Globs, _globs("Globs of the `scalars` to show after a softplus too.")] = ()
     sigmoid: Annotated[Globs, _globs("Globs of the `scalars` to show after a sigmoid too.")] = ()
     groups: Annotated[Globs, _globs("Globs of parameters, each pooled into a row of `groups`.")] = ()
+    rules: Annotated[
+        tuple[Rule, ...], _about("[Your own alerts](alerts.md#your-own-rules).", max_length=_MAX_GLOBS)
+    ] = ()
+    silence: Annotated[
+        tuple[Silence, ...],
+        _about(
+            "A list of `KIND` or `KIND:FIRST-LAST` not to alert on. `all` is every kind.",
+            max_length=_MAX_GLOBS,
+        ),
+    ] = ()
 
     def signals_of(self, rank: int, step: int) -> frozenset[str]:
         chosen = (not self.ranks or rank in self.ranks) and self.first_step <= step <= (
@@ -76,6 +86,8 @@ LIVE_KEYS = (
     *("interval", "signals", "targets", "parameters", "ranks", "first_step", "last_step"),
     *("micro_batches", "print_structure", "call_sites"),
 )
+# The daemon applies this one itself, so that it also holds while the job hangs.
+SETTABLE_KEYS = (*LIVE_KEYS, "silence")
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

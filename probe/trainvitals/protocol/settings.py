@@ -13,10 +13,11 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from trainvitals.protocol import endpoint
+from trainvitals.protocol import alerting, endpoint
 from trainvitals.protocol.catalogue.signals import DEFAULT_SIGNALS, HISTOGRAM_SOURCES, SIGNALS
 from trainvitals.protocol.frames import MAX_RANKS
 from trainvitals.protocol.selection import DEFAULT, Bins, Selection
+from trainvitals.protocol.spelling import plain_key, suggestion
 
 SWITCH = "TRAINVITALS"
 PREFIX = "TRAINVITALS_"
@@ -46,6 +47,16 @@ class Settings(Selection, frozen=True):
     wait_seconds: Annotated[
         float, Meta(gt=0, le=3600, description="How long the daemon holds a step for a late rank.")
     ] = 5.0
+    alertmanager: Annotated[
+        tuple[str, ...], Meta(description="URLs of Alertmanagers to tell of incidents.")
+    ] = ()
+    webhook: Annotated[tuple[str, ...], Meta(description="URLs to post incidents to, such as Slack's.")] = ()
+    hang_seconds: Annotated[
+        float, Meta(gt=0, le=1e6, description="How long an idle rank may stand still within a step.")
+    ] = 20.0
+    incident_signals: Annotated[
+        tuple[str, ...], Meta(description="Signals that come on for 5 steps after a numerical incident.")
+    ] = ("grad_local", "attention")
 
     def selection(self) -> Selection:
         return Selection(**{key: getattr(self, key) for key in Selection.__struct_fields__})
@@ -102,11 +113,11 @@ def load(
     loaded = Settings(**given(config, flags, environment))
     if loaded.first_step > loaded.last_step > 0:
         raise SettingsError(f"bad setting last_step={loaded.last_step}: it is before first_step")
+    try:
+        alerting.check_silences(loaded.silence, loaded.rules)
+    except ValueError as error:
+        raise SettingsError(f"bad setting silence: {error}") from error
     return loaded
-
-
-def plain_key(spelling: str) -> str:
-    return spelling.strip().lower().replace("-", "_")
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
@@ -136,7 +147,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
 
 def _convert(key: str, value: object) -> object:
     if key not in _TYPES:
-        raise ValueError(f"no such key{_suggestion(key, _TYPES)}")
+        raise ValueError(f"no such key{suggestion(key, _TYPES)}")
     kind = _TYPES[key].__origin__
     if isinstance(value, str):
         value = _WORDS.get(value.strip().lower(), value) if kind is bool else value.strip()
@@ -174,7 +185,7 @@ def _split_bins(items: list[Any]) -> list[Any]:
 def _histograms(all_bins: tuple[Bins, ...]) -> tuple[Bins, ...]:
     for bins in all_bins:
         if bins.signal not in HISTOGRAM_SOURCES:
-            raise ValueError(f"{bins.signal!r} has no histogram{_suggestion(bins.signal, HISTOGRAM_SOURCES)}")
+            raise ValueError(f"{bins.signal!r} has no histogram{suggestion(bins.signal, HISTOGRAM_SOURCES)}")
         if not 0 < bins.high - bins.low < math.inf:
             raise ValueError(f"the range of {bins.signal} must be finite, and rise")
     if len({bins.signal for bins in all_bins}) < len(all_bins):
@@ -187,7 +198,7 @@ def _signals(names: tuple[str, ...]) -> tuple[str, ...]:
     expanded = dict.fromkeys(each for name in map(plain_key, names) for each in sets.get(name, (name,)))
     for name in expanded:
         if name not in SIGNALS:
-            raise ValueError(f"no signal is called {name!r}{_suggestion(name, SIGNALS)}")
+            raise ValueError(f"no signal is called {name!r}{suggestion(name, SIGNALS)}")
     return tuple(expanded)
 
 
@@ -196,15 +207,17 @@ def _address(address: str) -> str:
     return address
 
 
-def _suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), 1)
-    return f"; did you mean {close[0]}?" if close else f"; there are {', '.join(known)}"
-
-
-_ITEMS: dict[str, Callable[[list[Any]], list[Any]]] = {"ranks": _ranks, "histograms": _split_bins}
+_ITEMS: dict[str, Callable[[list[Any]], list[Any]]] = {
+    "ranks": _ranks,
+    "histograms": _split_bins,
+    "rules": lambda items: list(map(alerting.typed_rule, items)),
+    "silence": lambda items: list(map(alerting.typed_silence, items)),
+}
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "endpoint": endpoint.normalise,
     "signals": _signals,
     "histograms": _histograms,
+    "incident_signals": _signals,
+    "rules": alerting.checked_rules,
     "metrics": _address,
 }

@@ -64,10 +64,9 @@ class Collectives(Collector):
         # By the id of their work, which is kept so that the id stays its own.
         self._unfinished: dict[int, tuple[object, Exchange]] = {}
 
-    @guarded(SIGNAL)
     def arrange(self, sites: Sequence[Site]) -> None:
         self._is_on = self.is_on() and dist.is_available()
-        if self._is_on and not hasattr(dist.Work.wait, "__wrapped__"):
+        if self._is_on and not hasattr(dist.ProcessGroup.allreduce, "__wrapped__"):
             importlib.import_module("trainvitals.hooks.distributed").install()
 
     def calling(self, operation: str, given: object, received: object) -> Exchange | None:

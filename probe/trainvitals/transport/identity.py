@@ -12,7 +12,7 @@ from pathlib import Path
 from trainvitals import private
 from trainvitals.layouts.world import rank_and_world_size
 from trainvitals.protocol.frames import Identity, StepSource
-from trainvitals.protocol.process import started_at
+from trainvitals.protocol.process import look_at
 from trainvitals.protocol.settings import TICKET_VARIABLE, Settings
 
 # The same on every rank of one launch, and different in at least some other launches.
@@ -43,7 +43,7 @@ def identify(settings: Settings, step_source: StepSource, rollbacks: int) -> Ide
         local_world_size=min(max(int(local), 1), world_size) if local.isdecimal() else world_size,
         host=socket.gethostname(),
         pid=os.getpid(),
-        started=started_at(os.getpid()) or 0.0,
+        started=process.started if (process := look_at(os.getpid())) else 0.0,
         joined=time.time(),
         interval=settings.interval,
         step_source=step_source,

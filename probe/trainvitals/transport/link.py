@@ -3,7 +3,7 @@
 import contextlib
 import time
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import zmq
 
@@ -30,6 +30,7 @@ class Link:
         if (socket := endpoint.socket_path(address)) is not None:
             endpoint.prepare_folder(socket)
             self.ring = _open_ring(socket, process, ring_bytes)
+        self.incidents: list[dict[str, Any]] = []
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = min(max(_QUEUE_BYTES // frame_bytes, 8), 1000)
@@ -38,13 +39,13 @@ class Link:
 
     def needs_greeting(self) -> bool:
         """True at first, when the daemon asks, and before the last greeting leaves the ring."""
-        self._listen()
+        self.listen()
         if self._greeted_at is None:
             return True
         return self.ring is not None and self.ring.end - self._greeted_at > self.ring.capacity // 3
 
     def take_changes(self) -> list[frames.Change]:
-        self._listen()
+        self.listen()
         changes, self._changes = self._changes, []
         return changes
 
@@ -67,7 +68,7 @@ class Link:
 
         Lingering is not enough: a busy daemon discards what it has not read once the sender hangs up.
         """
-        self._listen()
+        self.listen()
         in_ring = self.ring is not None and (self._daemon_reads_ring or not self._answered)
         overdue = self.farewell_at is None or time.monotonic() - self.farewell_at > _EXIT_WAIT_SECONDS
         return in_ring or self._dismissed or overdue
@@ -85,7 +86,7 @@ class Link:
             self.ring.close()
             self.ring = None
 
-    def _listen(self) -> None:
+    def listen(self) -> None:
         while cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
             with contextlib.suppress(frames.FrameError):
                 directions = frames.decode(self._socket.recv(zmq.DONTWAIT))
@@ -93,6 +94,9 @@ class Link:
                     self._answered, self._daemon_reads_ring = True, directions.reads_ring
                     self._dismissed = directions.heard_farewell
                     self._changes = directions.changes or self._changes
+                    self.incidents = directions.incidents
+                    for line in directions.lines:
+                        notices.say(line)
                     if directions.needs_greeting:
                         self._greeted_at = None
 

@@ -1,9 +1,11 @@
 """Holds finished drafts until their numbers have left the device, then sends them in order."""
 
+import copy
 import os
+import sys
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,6 +13,7 @@ from trainvitals import notices
 from trainvitals.cycle.draft import Draft
 from trainvitals.kernels.reading import Transfer
 from trainvitals.protocol import frames, summary
+from trainvitals.protocol.ring import Activity
 from trainvitals.protocol.selection import Selection
 from trainvitals.protocol.settings import Settings
 from trainvitals.transport.identity import identify
@@ -44,6 +47,7 @@ class Outbox:
         self._standing: Standing | None = None
         self._link: Link | None = None
         self._greeted_with: object = None
+        self._error = ""
 
     def post(self, draft: Draft, standing: Standing) -> None:
         step_source = standing.step_source
@@ -69,9 +73,15 @@ class Outbox:
             return []
         return self._link.take_changes()
 
-    def mark(self, step: int, phase: str) -> None:
+    def incidents(self) -> list[dict[str, Any]]:
+        if self._link is None:
+            return []
+        self._link.listen()
+        return copy.deepcopy(self._link.incidents)
+
+    def mark(self, activity: Activity) -> None:
         if self._link is not None and self._link.ring is not None:
-            self._link.ring.mark(step, phase)
+            self._link.ring.mark(activity)
 
     def wind_down(self) -> bool:
         """Ends the attempt a little further on each call, never waiting. True once it is closed."""
@@ -85,6 +95,7 @@ class Outbox:
         return True
 
     def close(self, patient: bool = True) -> None:
+        self._error = _fatal_error() if patient else ""
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS * patient
         self.send_arrived()
         while self.waiting and time.monotonic() < deadline:
@@ -104,7 +115,7 @@ class Outbox:
 
     def _say_farewell(self) -> None:
         if self._link is not None and self._link.farewell_at is None:
-            self._greet().send(frames.Farewell(self._process, self._next_sequence()))
+            self._greet().send(frames.Farewell(self._process, self._next_sequence(), self._error))
 
     def _greet(self) -> Link:
         assert self._identity is not None
@@ -127,3 +138,11 @@ class Outbox:
     def _next_sequence(self) -> int:
         self._sequence += 1
         return self._sequence
+
+
+def _fatal_error() -> str:
+    """A script's exception has been printed by now. That of a forked child is still on its way out."""
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    if isinstance(error, SystemExit) and error.code:
+        error = error.__context__
+    return type(error).__name__[: frames.MAX_NAME_LENGTH] if isinstance(error, Exception) else ""

@@ -1,10 +1,13 @@
 """The session's way out. A job that goes back to an earlier step gets a new outbox, as a new attempt."""
 
+import contextlib
 import threading
+from typing import Any
 
 from trainvitals.boundary import guarded
 from trainvitals.cycle.draft import Draft
 from trainvitals.protocol.frames import Change
+from trainvitals.protocol.ring import Activity
 from trainvitals.protocol.settings import Settings
 from trainvitals.transport.manifest import Manifest
 from trainvitals.transport.outbox import Outbox, Standing
@@ -37,8 +40,13 @@ class Sender:
             self._send_arrived()
 
     @guarded(PART)
-    def mark(self, step: int, phase: str) -> None:
-        self._outbox.mark(step, phase)
+    def incidents(self) -> list[dict[str, Any]]:
+        with self._lock:
+            return self._outbox.incidents()
+
+    def mark(self, activity: Activity) -> None:
+        with contextlib.suppress(OSError):
+            self._outbox.mark(activity)
 
     def begin_attempt(self) -> None:
         self._earlier.append(self._outbox)

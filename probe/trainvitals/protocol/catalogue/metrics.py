@@ -85,6 +85,10 @@ METRICS = {
     "collective_bytes": Metric(
         "gauge", "Bytes of one line's calls in a step, over all ranks.", ("run", "call_site", "operation")
     ),
+    "rank_phase_seconds": Metric(
+        "gauge", "A rank's own time in a phase of the latest step, or waiting.", ("run", "rank", "phase")
+    ),
+    "rank_peak_memory_bytes": Metric("gauge", "The most memory that a rank has used.", ("run", "rank")),
     "steps": Metric("counter", "Steps merged."),
     "skipped_steps": Metric("counter", "Steps that loss scaling skipped."),
     "nonfinite_steps": Metric("counter", "Applied steps whose loss or gradient norm was NaN or infinite."),
@@ -94,5 +98,6 @@ METRICS = {
     "frames_lost": Metric("counter", "Frames that a rank sent and that never arrived, or came too late."),
     "frames_received": Metric("counter", "Frames accepted.", ()),
     "frames_rejected": Metric("counter", "Frames dropped by the daemon.", ("reason",)),
+    "notifications": Metric("counter", "Requests to Alertmanagers and webhooks.", ("receiver", "outcome")),
     "archive_errors": Metric("counter", "Writes to the archive that failed.", ()),
 }

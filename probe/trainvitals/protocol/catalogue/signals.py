@@ -30,9 +30,11 @@ SIGNALS = {
         inside=True,
     ),
     "experts": Signal("Tokens per expert, for each layer and cycle.", EVERY_STEP, inside=True),
+    "inputs": Signal("A hash of each rank's batch.", EVERY_STEP, everywhere=True),
+    "timing": Signal("Each rank's time in each phase, and its peak memory.", EVERY_STEP, everywhere=True),
     "residual": Signal("The residual stream after each part of a block.", EACH_INTERVAL, inside=True),
     "collapse": Signal("How alike the residual stream's tokens are.", EACH_INTERVAL, inside=True),
-    "param": Signal("Weights after the step, frozen ones too.", EACH_INTERVAL),
+    "param": Signal("Weights after the step, frozen ones too, and checksums of replicas.", EACH_INTERVAL),
     "exp_avg": Signal(
         "Adam's first moment. Also turns on the state of other optimizers, each under its own key.",
         EACH_INTERVAL,
@@ -54,9 +56,10 @@ DEFAULT_SIGNALS = tuple(name for name, signal in SIGNALS.items() if signal.defau
 
 ADAM_QUOTIENTS = ("adam_update", "adam_ratio")
 # The signals that describe a tensor's elements.
-HISTOGRAM_SOURCES = (
+TENSOR_SIGNALS = (
     *("grad", "grad_local", "activation", "activation_input", "activation_grad", "residual"),
-    *("param", "exp_avg", "exp_avg_sq", "update", *ADAM_QUOTIENTS),
+    *("param", "exp_avg", "exp_avg_sq", "update"),
 )
+HISTOGRAM_SOURCES = (*TENSOR_SIGNALS, *ADAM_QUOTIENTS)
 # In a manifest, a histogram's signal is this and then its source.
 HISTOGRAM_PREFIX = "histogram_"

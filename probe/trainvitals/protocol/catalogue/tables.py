@@ -34,6 +34,7 @@ _TENSOR = {
     "part": Column("text", "`attn`, `mlp` or `moe`, for what lies in one. A second `attn` is `attn2`."),
     "weight_ratio": Column("float", "For `update`: its `rms` over that of `param`."),
 }
+FIGURES_OF_A_TENSOR = {name: column for name, column in _TENSOR.items() if name != "cycle"}
 _PLACE = {name: _TENSOR[name] for name in ("stack", "part")}
 _CYCLE = {"cycle": _TENSOR["cycle"]}
 _PARAMETER = {"name": Column("text", "The parameter.")}
@@ -199,6 +200,15 @@ TABLES: dict[str, dict[str, Column]] = {
         "loss": Column("float", "This rank's own."),
         "tokens": Column("float", "This rank's own."),
         "step_seconds": Column("float", "This rank's own."),
+        "data_seconds": Column("float", "In the script, before each forward: loading, logging, evaluation."),
+        "forward_seconds": Column("float", "From each forward to its backward, less waiting."),
+        "backward_seconds": Column("float", "Up to the last gradient, less waiting."),
+        "optimizer_seconds": Column("float", "From the last backward to the end of the step, less waiting."),
+        "waiting_seconds": Column("float", "Waiting for other ranks."),
+        "peak_memory_bytes": Column(
+            "int", "The most that torch has allocated on the device; on CPU, resident."
+        ),
+        "batch_fingerprint": Column("text", "A hash of a sample of the model's inputs."),
         "sample_ids": Column("list", "As logged."),
         **_REVISION,
     },
@@ -209,9 +219,15 @@ TABLES: dict[str, dict[str, Column]] = {
         "severity": Column("text", "`warning` or `critical`."),
         "raised_step": Column("int", "The step at which it reached that severity."),
         "end_step": Column("int", "The last abnormal step; empty while the incident is open."),
+        "last_healthy_step": Column("int", "The last step seen before it, and before any that led to it."),
         "rank": Column("int", "The rank at fault, where there is one."),
         "name": Column("text", "The tensor or block at fault, where there is one."),
-        "phase": Column("text", "`forward`, `backward` or `optimizer`."),
+        "phase": Column("text", "`data`, `forward`, `backward` or `optimizer`."),
+        "micro_batch": Column("int", "The forward in which it began, from 0, in a step that has several."),
+        "cycle": Column("int", "The call in which it began, for a module that runs more than once."),
+        "shares": Column("object", "The 5 layers with the most of a rise in squared gradient norm."),
+        "sample_ids": Column("list", "Up to 64 that the rank at fault logged in the first abnormal step."),
+        "symptoms": Column("list", "The other kinds that joined it."),
         "message": Column("text", "What happened, in a sentence."),
         **_REVISION,
     },

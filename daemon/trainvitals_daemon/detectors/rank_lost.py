@@ -1,0 +1,59 @@
+"""A rank has died. Its peers soon follow, so only the first to go is judged."""
+
+import signal
+from collections.abc import Sequence
+
+from trainvitals_daemon.detectors.finding import Culprit, Finding, rank_list
+from trainvitals_daemon.detectors.presence import Ending, Presence
+
+KIND = "rank_lost"
+_ASKED_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+# Time for the others to show whether they go the same way.
+_GRACE_SECONDS = 1.0
+_GRACE_WHEN_ASKED_SECONDS = 10.0
+_TOGETHER_SECONDS = 0.02
+
+
+def find_lost(ranks: Sequence[Presence], now: float) -> Finding | None:
+    ended = sorted(((rank.ending, rank) for rank in ranks if rank.ending), key=lambda pair: pair[0].at)
+    if not ended:
+        return None
+    ending, first = ended[0]
+    are_all_gone = len(ended) == len(ranks)
+    was_asked = ending.code in _ASKED_TO_STOP
+    if not _is_fault(ending) and not was_asked:
+        # The job may be ending, and then a launcher kills whoever is slow to leave.
+        return None
+    if not are_all_gone and now - ending.at < (_GRACE_WHEN_ASKED_SECONDS if was_asked else _GRACE_SECONDS):
+        return None
+    if was_asked and are_all_gone and not any(other.error for other, _ in ended):
+        return None
+    alike = [
+        rank.rank
+        for other, rank in ended
+        if (other.error, other.code) == (ending.error, ending.code) and _is_together(ended[0], (other, rank))
+    ]
+    message = f"{rank_list(sorted(alike))} {_cause(ending)}{first.whereabouts()}"
+    culprit = Culprit(rank=None if alike[1:] else first.rank, phase=first.phase())
+    return Finding("critical", message, culprit, first.next_step() or None)
+
+
+def _is_fault(ending: Ending) -> bool:
+    return bool(ending.error) if ending.said_farewell else ending.code not in (0, *_ASKED_TO_STOP)
+
+
+def _is_together(first: tuple[Ending, Presence], other: tuple[Ending, Presence]) -> bool:
+    """Ranks that raise at one place are all at fault, unless the others were waiting there for the first."""
+    if first[0].error and first[1].activity and other[1].activity:
+        return other[1].activity[:4] == first[1].activity[:4]
+    return other[0].at - first[0].at <= _TOGETHER_SECONDS
+
+
+def _cause(ending: Ending) -> str:
+    if ending.error:
+        return f"failed with {ending.error}"
+    if ending.code is None:
+        return "vanished"
+    if ending.code > 0:
+        return f"exited with status {ending.code}"
+    return f"died of signal {-ending.code} ({signal.strsignal(-ending.code)})"
