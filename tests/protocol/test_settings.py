@@ -42,7 +42,7 @@ def test_file_as_people_type_it(folder, text):
         ("SIGNALS", "grad,activations", "did you mean activation"),
         ("ENDPOINT", "/tmp/x.sock", "ipc://"),
         ("ENDPOINT", "ipc:///" + "x" * 120, "107"),
-        ("ENDPOINT", "tcp://0.0.0.0:9", "127.0.0.1"),
+        ("LISTEN", "ipc:///tmp/x", "tcp://HOST:PORT"),
         ("METRICS", "9877", "HOST:PORT"),
         ("METRICS", "localhost:99999", "range"),
         ("FUSED", "perhaps", "bool"),

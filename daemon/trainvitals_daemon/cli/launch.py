@@ -36,7 +36,7 @@ def launch(
     extra_environment: Mapping[str, str] | None = None,
 ) -> Outcome:
     given = settings.given(config, flags)
-    loaded = Settings(**given)
+    loaded = settings.load(config, flags)
     ticket = os.urandom(8).hex()
     environment = {
         **os.environ,
@@ -46,18 +46,20 @@ def launch(
     }
     if loaded.run:
         environment[f"{settings.PREFIX}RUN"] = loaded.run
+    if loaded.keys:
+        environment[f"{settings.PREFIX}KEYS"] = str(Path(loaded.keys).expanduser().absolute())
     if config is not None:
         environment[settings.CONFIG_VARIABLE] = str(config.absolute())
 
     running = status.ask(loaded.endpoint, _ANSWER_SECONDS)
     wants_own = running is not None and (
-        flags.get("metrics")
+        any(flags.get(key) for key in ("metrics", "listen", "upstream"))
         or ("archive" in given and Path(loaded.archive).expanduser().absolute() != Path(running.archive))
     )
     if running is not None and wants_own and "endpoint" in given:
         raise UserError(
             f"the daemon on {loaded.endpoint} archives to {running.archive} and serves {running.metrics}; "
-            "drop --archive and --metrics, or choose another endpoint"
+            "drop the daemon's flags, or choose another endpoint"
         )
     if running is not None and not wants_own:
         code = _start(command, environment, loaded).wait()

@@ -36,7 +36,7 @@ class Daemon:
         One that shares the job's standard error does not have a rank repeat its alerts there.
         """
         self.archive = Path(settings.archive).expanduser().absolute()
-        self._metrics = Metrics()
+        self._metrics = Metrics(settings)
         self._queries: list[tuple[bytes, frames.Query]] = []
         with contextlib.ExitStack() as stack:
             self._listener = Listener(settings.endpoint)

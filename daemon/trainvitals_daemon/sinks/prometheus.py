@@ -13,7 +13,9 @@ from prometheus_client.registry import Collector
 
 from trainvitals.protocol.catalogue import METRICS, PEAK_WINDOW_SECONDS
 from trainvitals.protocol.catalogue.kinds import KINDS
+from trainvitals.protocol.catalogue.metrics import labels_of
 from trainvitals.protocol.frames import Phases, Refusal
+from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.detectors.finding import SEVERITIES, Severity
 from trainvitals_daemon.merge.step import NORM_COLUMNS, MergedStep
 from trainvitals_daemon.sinks.gauges import Sample, detailed_samples
@@ -83,7 +85,10 @@ class RunMetrics:
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._scope = "node" if settings.upstream else "job"
+        # Those of a daemon with `upstream` or `listen`.
+        self.links: dict[str, float] = {}
         self.runs: dict[str, RunMetrics] = {}
         self.counts: Counter[str] = Counter()
         self.notifications: Callable[[], Mapping[tuple[str, Any], int]] = dict
@@ -97,7 +102,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         kinds = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily}
         families = {
-            name: kinds[metric.kind](f"trainvitals_{name}", metric.help, labels=metric.labels)
+            name: kinds[metric.kind](f"trainvitals_{name}", metric.help, labels=labels_of(metric))
             for name, metric in METRICS.items()
         }
         for name, labels, value in self._samples():
@@ -108,9 +113,12 @@ class Metrics(Collector):
         yield from ((name, (), self.counts[name]) for name in ("frames_received", "archive_errors"))
         yield from (("frames_rejected", (reason,), count) for reason, count in self.rejected.items())
         yield from (("notifications", labels, count) for labels, count in self.notifications().items())
+        yield from ((name, (), value) for name, value in self.links.copy().items())
         now = time.monotonic()
         for run, metrics in self.runs.copy().items():
-            yield from ((name, (run, *labels), value) for name, labels, value in metrics.samples(now))
+            yield from (
+                (name, (run, *labels, self._scope), value) for name, labels, value in metrics.samples(now)
+            )
 
 
 def _rank_samples(latest: MergedStep, periodic: MergedStep) -> Iterator[Sample]:

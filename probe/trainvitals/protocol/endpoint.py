@@ -36,13 +36,28 @@ def normalise(endpoint: str) -> str:
         if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
             raise ValueError(f"a socket's full path can have at most {_MAX_SOCKET_PATH_BYTES} bytes")
         return f"ipc://{path}"
-    parts = urlsplit(endpoint)
-    if parts.scheme != "tcp" or not parts.port:
-        raise ValueError("expected ipc://PATH or tcp://127.0.0.1:PORT")
-    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
-    if not (host.startswith("127.") and ipaddress.ip_address(host).is_loopback):
-        raise ValueError("TCP is not encrypted, so only 127.0.0.1 is allowed")
-    return f"tcp://{host}:{parts.port}"
+    if scheme.lower() != "tcp":
+        raise ValueError("expected ipc://PATH or tcp://HOST:PORT")
+    return normalise_tcp(endpoint)
+
+
+def normalise_tcp(address: str) -> str:
+    parts = urlsplit(address if "://" in address else f"tcp://{address}")
+    if parts.scheme != "tcp" or not (parts.hostname and parts.port) or parts.path.strip("/"):
+        raise ValueError("expected tcp://HOST:PORT")
+    host = {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(parts.hostname, parts.hostname)
+    return f"tcp://[{host}]:{parts.port}" if ":" in host else f"tcp://{host}:{parts.port}"
+
+
+def leaves_the_host(endpoint: str) -> bool:
+    """Any name but localhost may."""
+    try:
+        return (
+            endpoint.startswith("tcp://")
+            and not ipaddress.ip_address(urlsplit(endpoint).hostname or "").is_loopback
+        )
+    except ValueError:
+        return True
 
 
 def prepare_folder(socket: Path) -> None:

@@ -32,7 +32,7 @@ class SettingsError(ValueError):
 
 class Settings(Selection, frozen=True):
     endpoint: Annotated[
-        str, Meta(description="`ipc://PATH` or `tcp://127.0.0.1:PORT`. Rings lie beside an `ipc://` socket.")
+        str, Meta(description="`ipc://PATH` or `tcp://HOST:PORT`. Rings lie beside an `ipc://` socket.")
     ] = msgspec.field(default_factory=endpoint.default_endpoint)
     run: Annotated[str, Meta(max_length=200, description="The run's name.")] = ""
     compiled_taps: Annotated[
@@ -47,6 +47,29 @@ class Settings(Selection, frozen=True):
     wait_seconds: Annotated[
         float, Meta(gt=0, le=3600, description="How long the daemon holds a step for a late rank.")
     ] = 5.0
+    listen: Annotated[str, Meta(description="`tcp://HOST:PORT` on which to take other nodes' daemons.")] = ""
+    upstream: Annotated[str, Meta(description="The `listen` address of the daemon to forward to.")] = ""
+    keys: Annotated[str, Meta(description="The folder from `keygen`. TCP beyond loopback needs it.")] = ""
+    backlog_megabytes: Annotated[
+        int,
+        Meta(
+            ge=1, le=1 << 20, description="Disk for steps that wait for the root, or at the root for a node."
+        ),
+    ] = 1024
+    shared: Annotated[
+        bool, Meta(description="Let the socket's group use this daemon, each user for their own runs.")
+    ] = False
+    retention_days: Annotated[
+        float,
+        Meta(
+            ge=0, le=1e5, description="Delete archive files this long after their last write. 0 never does."
+        ),
+    ] = 0.0
+    max_series: Annotated[int, Meta(ge=500, le=10**7, description="The most series in `/metrics`.")] = 10_000
+    grafana: Annotated[str, Meta(description="Grafana's URL, for `grafana push` and for annotations.")] = ""
+    grafana_token_file: Annotated[
+        str, Meta(description="A file with a service-account token. Else it is read from `GRAFANA_TOKEN`.")
+    ] = ""
     alertmanager: Annotated[
         tuple[str, ...], Meta(description="URLs of Alertmanagers to tell of incidents.")
     ] = ()
@@ -113,6 +136,12 @@ def load(
     loaded = Settings(**given(config, flags, environment))
     if loaded.first_step > loaded.last_step > 0:
         raise SettingsError(f"bad setting last_step={loaded.last_step}: it is before first_step")
+    for key in ("endpoint", "listen", "upstream"):
+        if endpoint.leaves_the_host(address := getattr(loaded, key)) and not loaded.keys:
+            raise SettingsError(
+                f"bad setting {key}={address!r}: TCP beyond 127.0.0.1 needs keys; "
+                "make them with `trainvitals keygen DIR` and give --keys DIR or TRAINVITALS_KEYS"
+            )
     try:
         alerting.check_silences(loaded.silence, loaded.rules)
     except ValueError as error:
@@ -215,6 +244,7 @@ _ITEMS: dict[str, Callable[[list[Any]], list[Any]]] = {
 }
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "endpoint": endpoint.normalise,
+    **dict.fromkeys(("listen", "upstream"), lambda address: address and endpoint.normalise_tcp(address)),
     "signals": _signals,
     "histograms": _histograms,
     "incident_signals": _signals,

@@ -31,7 +31,8 @@ def _shows(
     return Metric("gauge", f"{table}.{column}: {about}", labels, (table, column), worst)
 
 
-# Exported with the prefix trainvitals_, and counters with the suffix _total.
+# Exported with the prefix trainvitals_, and counters with the suffix _total. One that has `run` also has
+# `scope`: "node" on a daemon that forwards, whose figures are partial, and otherwise "job".
 METRICS = {
     "step": Metric("gauge", "The latest merged step."),
     "attempt": Metric("gauge", "The launch of the run, from 1."),
@@ -99,5 +100,13 @@ METRICS = {
     "frames_received": Metric("counter", "Frames accepted.", ()),
     "frames_rejected": Metric("counter", "Frames dropped by the daemon.", ("reason",)),
     "notifications": Metric("counter", "Requests to Alertmanagers and webhooks.", ("receiver", "outcome")),
+    "upstream_connected": Metric("gauge", "1 while the daemon named by upstream answers.", ()),
+    "backlog_bytes": Metric("gauge", "Steps kept for the root, or at the root for a late node.", ()),
+    "backlog_dropped": Metric("counter", "Steps that left the full backlog undelivered or incomplete.", ()),
+    "nodes_connected": Metric("gauge", "Daemons that forward to this one and have been heard lately.", ()),
     "archive_errors": Metric("counter", "Writes to the archive that failed.", ()),
 }
+
+
+def labels_of(metric: Metric) -> tuple[str, ...]:
+    return (*metric.labels, "scope") if "run" in metric.labels else metric.labels
