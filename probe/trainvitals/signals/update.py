@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ class Update(Collector):
     signals = (SIGNAL,)
 
     def arrange(self, sites: Sequence[Site]) -> None:
-        self._plans: dict[int, list[_Sample]] = {}
+        # A plan holds the parameters, so it must go with their optimizer.
+        self._plans: WeakKeyDictionary[Trainee, list[_Sample]] = WeakKeyDictionary()
 
     @guarded(SIGNAL)
     def before_step(self, stepping: Stepping) -> None:
@@ -59,11 +61,11 @@ class Update(Collector):
         draft.signals.add(SIGNAL)
 
     def _plan(self, trainee: Trainee) -> list[_Sample]:
-        if trainee.serial not in self._plans:
+        if trainee not in self._plans:
             holdings = [holding for holding in trainee.chosen if not holding.silent]
             limit = _fair_share([holding.elements for holding in holdings])
-            self._plans[trainee.serial] = [self._sample(holding, limit) for holding in holdings]
-        return self._plans[trainee.serial]
+            self._plans[trainee] = [self._sample(holding, limit) for holding in holdings]
+        return self._plans[trainee]
 
     def _sample(self, holding: Holding, limit: int) -> _Sample:
         """The stride follows from the whole parameter, so that all its shards are sampled alike."""
