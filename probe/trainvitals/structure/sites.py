@@ -122,8 +122,13 @@ def _mark_block(block: blocks.Block, position: Position, sites: dict[Node, Site]
 def _place_holdings(found: Survey, by_name: dict[str, tuple[Node, Site]], prefix: str) -> None:
     for holding in found.holdings:
         owner, _, attribute = holding.name.rpartition(".")
-        node, site = by_name[owner]
+        # Under expert parallelism, an expert may be numbered as in the whole job and not as in its list.
+        nearest = owner
+        while nearest not in by_name:
+            nearest = nearest.rpartition(".")[0]
+        node, site = by_name[nearest]
+        shapes = node.shapes if nearest == owner else node.all_shapes
         holding.name = prefix + holding.name
         holding.layer, holding.position = site.layer if owner else holding.name, site.position
         is_affine = "weight" in attribute or "bias" in attribute
-        holding.is_ordinary = is_affine and (blocks.is_norm(node) or any(len(it) > 1 for it in node.shapes))
+        holding.is_ordinary = is_affine and (blocks.is_norm(node) or any(len(it) > 1 for it in shapes))
