@@ -1,4 +1,4 @@
-"""Counts of elements by value, in plain torch operations and without a host read."""
+"""Counts of elements by value, and entropies, in plain torch operations and without a host read."""
 
 import math
 from collections.abc import Iterable
@@ -30,3 +30,8 @@ def histogram(parts: Iterable[Tensor], bins: Bins, scale: Tensor | float = 1.0) 
         index.masked_fill_(~values.isfinite(), bins.bins + 2)
         counts.append(devices.tally(index.long(), bins.bins + 3))
     return torch.stack(counts).sum(0)
+
+
+def entropies_of(shares: Tensor) -> Tensor:
+    """Over the last dimension. Ascend has a kernel for xlogy, but none known for special.entr."""
+    return -torch.xlogy(shares, shares).sum(-1)

@@ -20,6 +20,7 @@ from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.measurement import Measurement, Vectors
 from trainvitals.cycle.passes import Call
+from trainvitals.kernels.counting import entropies_of
 from trainvitals.kernels.pieces import at_least_single, spread_rows
 from trainvitals.kernels.reading import Array, fetched
 from trainvitals.kernels.summarise import real_values
@@ -177,7 +178,7 @@ def _sample_sizes(batch: int, heads: int, queries: int, keys: int) -> tuple[int,
 def _facts(logits: Tensor) -> Tensor:
     tops = logits.amax(-1)
     is_padding = tops < _MASKED
-    entropies = torch.special.entr(logits.softmax(-1)).sum(-1).masked_fill_(is_padding, 0)
+    entropies = entropies_of(logits.softmax(-1)).masked_fill_(is_padding, 0)
     extremes = [tops.amax(), tops.masked_fill(is_padding, math.inf).amin()]
     return torch.stack(
         [*extremes, entropies.sum(), (~is_padding).sum().to(tops.dtype), tops.new_full((), tops.numel())]

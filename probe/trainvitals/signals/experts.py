@@ -16,6 +16,7 @@ from trainvitals import devices, notices, private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.measurement import Measurement, Vectors
 from trainvitals.cycle.passes import IGNORED, Call, Visit
+from trainvitals.kernels.counting import entropies_of
 from trainvitals.kernels.pieces import at_least_single, spread_rows
 from trainvitals.kernels.reading import Array, Reading, fetched
 from trainvitals.kernels.summarise import real_values
@@ -207,9 +208,9 @@ def _entropy(scores: Tensor | None, size: int, is_linear: bool) -> Reading:
     if values is None or not values.numel() or values.shape[-1] != size:
         return _NO_ENTROPY
     rows = at_least_single(spread_rows(values.reshape(-1, size), max(_MAX_LOGITS // size, 1)))
-    facts = [torch.special.entr(rows.softmax(1)).sum()]
+    facts = [entropies_of(rows.softmax(1)).sum()]
     if not is_linear:
-        facts += [torch.special.entr(rows).sum(), rows.amin(), (rows.sum(1) - 1).abs().amax()]
+        facts += [entropies_of(rows).sum(), rows.amin(), (rows.sum(1) - 1).abs().amax()]
     return fetched(facts).joined([], partial(_judged, len(rows)))
 
 
