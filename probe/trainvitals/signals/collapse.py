@@ -72,8 +72,10 @@ def _grams(samples: tuple[Tensor, ...]) -> Tensor:
         rows = torch.stack(samples).to(devices.widest_float(samples[0].device))
         # No measure depends on the scale, and float32 must hold the squares.
         rows /= torch.maximum(rows.amax((1, 2), keepdim=True), -rows.amin((1, 2), keepdim=True)).clamp_(1e-37)
-        mean = rows.mean(1, keepdim=True)
-        rows = torch.cat([rows.sub_(mean), mean], 1)
+        # The mean of equal rows is rounded, but their differences from the first are exactly 0.
+        first = rows[:, :1].clone()
+        offset = rows.sub_(first).mean(1, keepdim=True)
+        rows = torch.cat([rows.sub_(offset), first + offset], 1)
         return torch.bmm(rows, rows.mT).float()
 
 

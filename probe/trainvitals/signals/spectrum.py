@@ -46,12 +46,16 @@ def _iterate(matrix: Tensor) -> Tensor:
     # A chirp is as good a start as a random vector, and needs no generator.
     vector = torch.arange(1, width + 1, dtype=squares.dtype, device=matrix.device).square_().sin_()
     vector /= torch.linalg.vector_norm(vector)
-    found, carried = [squares], torch.zeros_like(vector)
+    # In this unit, a norm's fourth powers of the weights neither underflow nor overflow.
+    unit = squares.clamp(min=1e-37)
+    found: list[Tensor] = []
+    carried = torch.zeros_like(vector)
     for _ in range(_STEPS):
+        scaled = vector / unit
         for slab in map(at_least_single, slabs):
-            carried.addmv_(slab.mT, slab.mv(vector))
+            carried.addmv_(slab.mT, slab.mv(scaled))
         along = carried.dot(vector)
         across = torch.linalg.vector_norm(carried.addcmul_(vector, along, value=-1))
         found += (along, across)
         vector, carried = carried.div_(across.clamp(min=1e-30)), vector.mul_(-across)
-    return torch.stack(found)
+    return torch.cat([squares[None], torch.stack(found) * unit])
