@@ -7,6 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.jobs.model import GPT, adamw, batch, cross_entropy, state_of
 from tests.support.processes import eventually, trainvitals
@@ -86,3 +87,13 @@ def intercepted():
     for step in (1, 2):
         _step(model, optimizer, step)
     return modes, torch._C._len_torch_function_stack()
+
+
+def example(steps):
+    """The example's own model and loop, in the process group that the lab has made."""
+    from examples import recurrent_moe
+
+    dist.init_process_group = dist.destroy_process_group = lambda *_: None
+    # DDP's own calls are not seen.
+    register_optimizer_step_pre_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+    recurrent_moe.main(steps)

@@ -6,13 +6,14 @@ from trainvitals.protocol.selection import Selection
 from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.merge.index import TensorKey
 from trainvitals_daemon.merge.scalars import Row
-from trainvitals_daemon.signals.rows import number
+from trainvitals_daemon.signals.rows import LARGEST_COUNT, number
 
 
 def figures(vectors: list[Floats], key: TensorKey, selection: Selection) -> Row:
     total = np.sum(vectors, axis=0)
-    counts, shares = total[2:], total[2:] / total[2:].sum()
-    is_counted = bool(np.isfinite(counts).all())
+    is_counted = bool(((total[2:] >= 0) & (total[2:] < LARGEST_COUNT)).all())
+    counts = total[2:] if is_counted else total[2:] * np.nan
+    shares = counts / counts.sum()
     is_whole = is_counted and (counts == counts.round()).all()
     entropy = -(shares * np.log(np.where(shares == 0, 1, shares))).sum()
     return {

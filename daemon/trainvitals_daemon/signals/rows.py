@@ -5,6 +5,9 @@ import math
 from trainvitals.protocol.catalogue import TABLES
 from trainvitals_daemon.merge.scalars import Row
 
+# The archive's integers have 64 bits.
+LARGEST_COUNT = 2.0**63
+
 
 def finished(table: str, labels: Row, figures: Row, known: bool) -> Row:
     """Figures that lack a rank or a shard go under `partial`."""
@@ -24,4 +27,4 @@ def number(value: float) -> float | None:
 
 
 def whole_number(value: float) -> int | None:
-    return round(value) if math.isfinite(value) else None
+    return round(value) if abs(value) < LARGEST_COUNT else None

@@ -58,7 +58,8 @@ def rows_by_table(
             "stack": key.position.stack or None,
             "part": key.position.part or None,
         }
-        tables[table].append(finished(table, labels, figures, known))
+        # A rank's own call lacks nothing, whichever other ranks report.
+        tables[table].append(finished(table, labels, figures, known or table == "collectives"))
     return dict(tables)
 
 
