@@ -33,6 +33,8 @@ OPTIONS = {
     | LATENT
     | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 0}
     | {"num_key_value_heads": 4},
+    "llama4_text": ROUTED | {"num_local_experts": 6, "intermediate_size_mlp": 24},
+    "jetmoe": ROUTED | {"num_local_experts": 6, "kv_channels": 8},
     "bert": {"hidden_dropout_prob": 0},
 }
 
@@ -106,6 +108,23 @@ class Looped(nn.Module):
         return hidden
 
 
+class Unsummed(Styled):
+    def forward(self, hidden, residual=None):
+        residual = hidden if residual is None else hidden + residual
+        residual = residual + self.attn(self.norm1(residual))
+        return self.mlp(self.norm2(self._kept(residual))), residual
+
+
+def unsummed():
+    """The next block, or the script, adds what a block returns."""
+    streams = []
+    blocks = nn.ModuleList(Unsummed("", streams) for _ in range(2))
+    optimizer = adamw(blocks.parameters())
+    sum(blocks[1](*blocks[0](torch.randn(2, 3, WIDTH)))).sin().mean().backward()
+    optimizer.step()
+    return {"streams": streams}
+
+
 def styled(style):
     streams = []
     return {"state": _one_step(Looped(Styled(style, streams)), batch(1)[0]), "streams": streams}
@@ -116,23 +135,32 @@ class Routed(nn.Module):
         super().__init__()
         self.style, self.choices = style, choices
         self.experts = nn.ModuleList(FeedForward() for _ in range(4))
-        self.router = Router(style) if style in ("flags", "probabilities") else nn.Linear(WIDTH, 4)
+        shows_choice = style in ("flags", "probabilities", "chunked", "asked again")
+        self.router = Router(style) if shows_choice else nn.Linear(WIDTH, 4)
 
     def forward(self, hidden):
-        tokens = hidden.flatten(0, 1)
+        chunks = hidden.flatten(0, 1).chunk(3 if self.style == "chunked" else 1)
+        mixed, chosen, scores = map(torch.cat, zip(*map(self._mix, chunks), strict=True))
+        counts = torch.bincount(chosen, minlength=4)
+        self.choices.append((counts.tolist(), scores.detach().double().numpy()))
+        if self.style == "told":
+            trainvitals.experts("own", counts)
+        if self.style == "asked again":
+            self.router(chunks[0])
+        return mixed.view_as(hidden)
+
+    def _mix(self, tokens):
         scores = self.router(tokens)
         scores = scores[0] if isinstance(scores, tuple) else scores
         chosen = scores.argmax(-1) if self.style != "collapsed" else torch.full((len(tokens),), 3)
-        self.choices.append((torch.bincount(chosen, minlength=4).tolist(), scores.detach().double().numpy()))
+        chosen = chosen.clamp(max=2) if self.style == "masked or skipped" else chosen
         mixed = torch.zeros_like(tokens)
         for index, expert in enumerate(self.experts):
             if self.style in ("listed", "collapsed") and (rows := torch.where(chosen == index)[0]).numel():
                 mixed.index_add_(0, rows, expert(tokens[rows]) * scores[rows, index, None])
-            elif self.style not in ("listed", "collapsed"):
+            elif self.style not in ("listed", "collapsed") and (chosen == index).any():
                 mixed = mixed + expert(tokens) * (scores[:, index] * (chosen == index))[:, None]
-        if self.style == "told":
-            trainvitals.experts("own", torch.bincount(chosen, minlength=4))
-        return mixed.view_as(hidden)
+        return mixed, chosen, scores
 
 
 class Router(nn.Module):

@@ -30,7 +30,7 @@ def test_residual_stream_of_published_models(lab, kind, block, attention, reader
     job = lab.probed("architectures.published", settings=ALL, kind=kind, inputs_of=inputs, outputs_of=[block])
     seen, rows = job.results[0]["seen"], job.tensors()
 
-    streams = {feed_forward: seen[block]} | {attention: seen[name] for name in inputs}
+    streams = {feed_forward: seen[block]} | ({attention: seen[inputs[0]]} if reader else {})
     assert {key[2] for key in rows if key[1] == "residual" and block in key[2]} == {
         f"{block}.{it}" for it in streams
     }
@@ -54,6 +54,18 @@ def test_experts_of_published_models_count_once_under_checkpointing(lab, kind):
         expected[1, name] = {"counts": counts.tolist(), "router_entropy": entropy, "part": "moe"}
     assert_rows(keyed(job.run, "experts", "name"), expected)
     assert_unharmed(job, lab.bare("architectures.published", **options))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "name"), [("llama4_text", "feed_forward"), ("jetmoe", "mlp")])
+def test_routers_that_return_only_weights_or_counts(lab, kind, name):
+    name = f"layers.1.{name}"
+    job = lab.probed("architectures.published", settings=ALL, kind=kind, outputs_of=[f"{name}.router"])
+
+    logits = job.results[0]["seen"][f"{name}.router"][0][-1]
+    row = keyed(job.run, "experts", "name")[1, name]
+    assert row["counts"] == np.bincount(logits.argsort(-1)[:, -2:].ravel(), minlength=6).tolist()
+    assert row["router_entropy"] == pytest.approx(inside.entropy(inside.softmax(logits)).mean(), rel=1e-4)
 
 
 def test_attention_is_the_same_fused_or_eager(lab):
@@ -100,13 +112,25 @@ def test_one_looped_block(lab, style):
     assert {(row["stack"], row["cycles"]) for row in job.run.rows("cycles")} == {("block", 3)}
 
 
+def test_branch_that_a_block_returns_beside_the_stream_is_not_taken_for_it(lab):
+    job = lab.probed("architectures.unsummed", settings=ALL)
+    rows = {key[2]: row for key, row in job.tensors().items() if key[1] == "residual"}
+
+    assert not any(name.endswith("mlp") for name in rows)
+    assert any("two streams" in note for note in job.notes)
+    for row, stream in zip(rows.values(), job.results[0]["streams"], strict=True):
+        assert_row(row, inside.figures([stream], True), 1e-4)
+
+
 def test_stream_that_no_module_sees_is_not_guessed(lab):
     job = lab.probed("architectures.styled", settings=ALL, style="functional pre-norm")
     assert {key[2] for key in job.tensors() if key[1] == "residual"} == {"block.mlp"}
     assert any("trainvitals.tap" in note for note in job.notes)
 
 
-@pytest.mark.parametrize("style", ["listed", "collapsed", "flags", "probabilities", "told"])
+@pytest.mark.parametrize(
+    "style", ["listed", "collapsed", "flags", "probabilities", "told", "chunked", "asked again"]
+)
 def test_hand_written_routers(lab, style):
     job = lab.probed("architectures.routed", settings=ALL, style=style)
     rows = keyed(job.run, "experts", "name", "cycle")
@@ -114,7 +138,7 @@ def test_hand_written_routers(lab, style):
     name = "block.own" if style == "told" else "block.mlp"
     assert set(rows) == {(1, name, cycle) for cycle in (None, 0, 1, 2)}
     for cycle, (counts, scores) in enumerate(job.results[0]["choices"]):
-        shares = scores if style == "probabilities" else inside.softmax(scores)
+        shares = inside.softmax(scores) if style in ("listed", "collapsed") else scores
         entropy = (
             None if style in ("flags", "told") else pytest.approx(inside.entropy(shares).mean(), rel=1e-4)
         )
@@ -122,8 +146,9 @@ def test_hand_written_routers(lab, style):
     assert not any("is not visible" in note for note in job.notes)
 
 
-def test_experts_that_all_run_and_are_masked_afterwards_have_no_counts(lab):
-    job = lab.probed("architectures.routed", settings=ALL, style="masked")
+@pytest.mark.parametrize("style", ["masked", "masked or skipped"])
+def test_experts_that_get_every_token_and_are_masked_afterwards_have_no_counts(lab, style):
+    job = lab.probed("architectures.routed", settings=ALL, style=style)
     assert {row["counts"] for row in job.run.rows("experts")} == {None}
     assert any("trainvitals.experts" in note for note in job.notes)
 

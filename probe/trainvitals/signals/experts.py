@@ -5,7 +5,7 @@ A vector is the sum of the router's entropies, the number of tokens in that sum,
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,11 +42,35 @@ class _Routing:
     """One call of a mixture, so far."""
 
     mixture: Mixture[Site]
+    # Of the router's latest call: its tokens, its choice, and what it returned with a number per expert.
     tokens: int | None = None
     counts: Reading | None = None
+    scores: list[Tensor] = field(default_factory=list)
+    # The router's calls, and those of them since an expert last ran.
+    calls: int = 0
+    unused: int = 0
+    # The choices that the experts acted on. There are several where tokens are routed in chunks.
+    used: list[Reading | None] = field(default_factory=list)
     entropy: Reading = _NO_ENTROPY
     # By expert: the rows that it was given.
     rows: dict[int, int] = field(default_factory=dict)
+    # Whether an expert was given only some of the tokens.
+    selects: bool = False
+
+    def use(self, arguments: object = ()) -> None:
+        """Of several calls of the router in a row, there is no telling which one is acted on."""
+        if self.unused:
+            self.used.append((self.counts or _counts(arguments, self)) if self.unused == 1 else None)
+            self.unused = 0
+
+    def total(self) -> Reading | None:
+        if not self.used:
+            self.use()
+        known = list(filter(None, self.used))
+        return reduce(_added, known) if known and len(known) == len(self.used) else None
+
+    def add_entropy(self, entropy: Reading) -> None:
+        self.entropy = entropy if self.entropy is _NO_ENTROPY else _added(self.entropy, entropy)
 
 
 class Experts(Collector):
@@ -57,7 +81,7 @@ class Experts(Collector):
         self._named: dict[tuple[Site | None, str], Site] = {}
         # The blocks in which the script reports by itself.
         self._told: set[str] = set()
-        # The mixtures whose experts have been seen to get unequal numbers of rows.
+        # The mixtures whose experts have been seen to get just the tokens that chose them.
         self._sparse: set[Site] = set()
 
     def arrange(self, sites: Sequence[Site]) -> None:
@@ -113,7 +137,7 @@ class Experts(Collector):
     @guarded(SIGNAL)
     def _scored(self, site: Site, call: Call) -> None:
         if (routing := call.visit.kept.get((SIGNAL, site))) is not None:
-            routing.entropy = _entropy(first_float(call.output), routing.mixture.size, is_linear=True)
+            routing.add_entropy(_entropy(first_float(call.output), routing.mixture.size, is_linear=True))
 
     @guarded(SIGNAL)
     def _routed(self, site: Site, call: Call) -> None:
@@ -122,30 +146,35 @@ class Experts(Collector):
         fed = next(float_inputs(call.args, call.kwargs), None)
         routing.tokens = None if fed is None else fed.shape[:-1].numel()
         routing.counts = _counts(call.output, routing)
-        if self.session.panel.periodic and routing.mixture.scorer is None:
-            size = routing.mixture.size
-            scores = (
-                it for it in tensors_in(call.output) if it.is_floating_point() and it.shape[-1:] == (size,)
-            )
-            routing.entropy = _entropy(next(scores, None), size, is_linear=False)
+        routing.calls += 1
+        routing.unused += 1
+        size = routing.mixture.size
+        floats = (it for it in tensors_in(call.output) if it.is_floating_point())
+        routing.scores = [it for it in floats if it.shape[-1:] == (size,)]
+        if self.session.panel.periodic and routing.mixture.scorer is None and routing.scores:
+            first, *others = (_entropy(it, size, is_linear=False) for it in routing.scores[:2])
+            routing.add_entropy(first.joined(others, lambda *found: max(found, key=lambda it: it[1])))
 
     @guarded(SIGNAL)
     def _dispatched(self, site: Site, call: Call) -> None:
-        if (routing := call.visit.kept.get((SIGNAL, site))) is not None and routing.counts is None:
-            routing.counts = _counts((*call.args, *call.kwargs.values()), routing)
+        if (routing := call.visit.kept.get((SIGNAL, site))) is not None:
+            routing.use((*call.args, *call.kwargs.values()))
 
     @guarded(SIGNAL)
     def _expert_entered(self, site: Site, index: int, call: Call) -> None:
         routing, fed = call.visit.kept.get((SIGNAL, site)), next(float_inputs(call.args, call.kwargs), None)
         if routing is not None and fed is not None:
-            routing.rows[index] = routing.rows.get(index, 0) + fed.shape[:-1].numel()
+            routing.use()
+            rows = fed.shape[:-1].numel()
+            routing.rows[index] = routing.rows.get(index, 0) + rows
+            routing.selects |= rows not in (0, routing.tokens)
 
     @guarded(SIGNAL)
     def _left(self, call: Call) -> None:
         site, routing = call.site, call.visit.kept.pop((SIGNAL, call.site), None)
         if routing is None or call.output is None or site.layer in self._told:
             return
-        counts = routing.counts or self._rows_given(site, routing)
+        counts = routing.total() or self._rows_given(site, routing) or _weighted(routing)
         if counts is None:
             counts = Reading(np.full(routing.mixture.size, np.nan))
             call.visit.deferred.append(partial(self._explain, site))
@@ -153,11 +182,12 @@ class Experts(Collector):
         call.visit.measurements.append(self._measurement(shown, call.cycle, routing.entropy, counts))
 
     def _rows_given(self, site: Site, routing: _Routing) -> Reading | None:
-        """Experts that always get as many rows as each other are padded, or masked afterwards."""
+        """Experts that get all the tokens, or as many as each other, may be masked afterwards or padded."""
         rows = np.array([routing.rows.get(index, 0) for index in range(routing.mixture.size)], dtype=float)
-        if rows.min() < rows.max():
+        if routing.selects and len(set(rows) - {0}) > 1:
             self._sparse.add(site)
-        return Reading(rows) if site in self._sparse else None
+        has_one_taker = rows.max() == rows.sum() == routing.tokens
+        return Reading(rows) if site in self._sparse or (routing.rows and has_one_taker) else None
 
     def _explain(self, site: Site) -> None:
         if site.layer not in self._told and site not in self._sparse:
@@ -168,9 +198,16 @@ class Experts(Collector):
         return Measurement.of(Vectors([self.entry_of(SIGNAL, site, cycle)], reading, summed=True))
 
 
+def _added(first: Reading, second: Reading) -> Reading:
+    return first.joined([second], np.add)
+
+
 def _counts(values: object, routing: _Routing) -> Reading | None:
-    """From the first tensor with, for each token, either its experts' numbers or a flag per expert."""
+    """From a list of counts, or a tensor with each token's experts, as numbers or as a flag per expert."""
     size = routing.mixture.size
+    for item in values if isinstance(values, tuple) else ():
+        if type(item) is list and len(item) == size and all(type(it) is int for it in item):
+            return Reading(np.array(item, dtype=float))
     for tensor in tensors_in(values):
         if tensor.is_floating_point() or tensor.dim() < 2 or private.is_transformed(tensor):
             continue
@@ -184,6 +221,20 @@ def _counts(values: object, routing: _Routing) -> Reading | None:
         if tensor.dtype != torch.bool:
             return fetched([_tally(local, size)])
     return None
+
+
+def _weighted(routing: _Routing) -> Reading | None:
+    """From weights that a router returns beside its logits, if every token has equally many that are 0."""
+    size, weights = routing.mixture.size, real_values(routing.scores[0]) if len(routing.scores) > 1 else None
+    if weights is None or routing.calls > 1 or not weights.numel():
+        return None
+    chosen = weights.reshape(-1, size) != 0
+    per_token = chosen.sum(1)
+
+    def checked(facts: Array) -> Array:
+        return facts[2:] if 0 < facts[0] == facts[1] < size else facts[2:] * np.nan
+
+    return fetched([per_token.amin(), per_token.amax(), chosen.sum(0)]).joined([], checked)
 
 
 def _tally(numbers: Tensor, size: int) -> Tensor:

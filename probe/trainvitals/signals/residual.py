@@ -31,6 +31,10 @@ _HIDDEN = (
     "blocks of class {} normalise without a module, which hides the residual stream after attention. "
     "trainvitals.tap can record it."
 )
+_TWO_STREAMS = (
+    "blocks of class {} return two streams, of which neither is known to be the residual one. "
+    "trainvitals.tap can record it."
+)
 
 
 @dataclass(slots=True)
@@ -107,7 +111,13 @@ class Residual(Collector):
     @guarded(SIGNAL)
     def _block_left(self, ending: Site, call: Call) -> None:
         call.visit.kept.pop(call.site, None)
-        if (output := first_float(call.output)) is not None:
+        if (output := first_float(call.output)) is None:
+            return
+        # A block that fuses the addition into the next norm returns its branch beside the old stream.
+        beside = call.output if isinstance(call.output, tuple | list) else ()
+        if any(isinstance(it, Tensor) and it is not output and _is_like(it, output) for it in beside):
+            notices.note(_TWO_STREAMS.format(call.site.class_name))
+        else:
             self._found(ending, call, output, call.record)
 
     def _found(self, part: Site, block_call: Call, stream: Tensor, known: Scaled | None = None) -> None:
@@ -119,6 +129,10 @@ class Residual(Collector):
         # A convolution's last dimension holds no token's features.
         if "collapse" in signals and (block_call.site.is_layer or stream.dim() <= 3):
             self._collapse.sample(part, visit, cycle, stream)
+
+
+def _is_like(tensor: Tensor, stream: Tensor) -> bool:
+    return tensor.is_floating_point() and not stream.is_nested and tensor.shape == stream.shape
 
 
 def _shaped(call: Call, shape: tuple[int, ...]) -> list[Tensor]:

@@ -38,6 +38,7 @@ def find_mixtures(root: Node) -> Iterator[tuple[Node, Mixture[Node]]]:
 
 def _mixture(node: Node) -> Mixture[Node] | None:
     holders = [child for child in node.children if "expert" in child.attribute and _holds_many(child)]
+    holders = holders or [child for child in node.children if type(child.module).__name__.endswith("Experts")]
     stacked = {shape[0] for owner in (*holders, node) for shape in owner.shapes if len(shape) == 3}
     if not (holders or stacked):
         return None
