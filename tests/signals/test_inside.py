@@ -159,7 +159,11 @@ def test_scalars(job):
                 "transform": transform,
                 "transformed": transformed,
             }
-    assert_rows(keyed(job.run, "scalars", "name"), expected, 1e-9)
+    rows = keyed(job.run, "scalars", "name")
+    assert set(rows) == set(expected)
+    for key, row in expected.items():
+        for column, value in row.items():
+            assert rows[key][column] == (pytest.approx(value, 1e-9) if isinstance(value, list) else value)
 
 
 def test_update_and_its_ratio(job):

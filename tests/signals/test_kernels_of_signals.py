@@ -28,7 +28,7 @@ ELEMENTS = st.lists(
 
 
 def batches_of(limit):
-    return mock.patch.object(devices, "batch_elements", lambda _device: limit)
+    return mock.patch.object(devices, "batch_elements", return_value=limit)
 
 
 def of_rank(seed, rows, columns, rank):
@@ -106,7 +106,7 @@ def test_collapse_at_any_rank_offset_and_scale(seed, tokens, width, rank, offset
 @pytest.mark.parametrize("widest", [torch.float64, torch.float32])
 def test_equal_rows_have_rank_zero(tokens, widest):
     rows = np.repeat(of_rank(0, 1, 32, 1), tokens, axis=0).astype(np.float32)
-    with mock.patch.object(devices, "widest_float", lambda _device: widest):
+    with mock.patch.object(devices, "widest_float", return_value=widest):
         assert collapse_of(rows) == pytest.approx([tokens, 0, math.nan, 1], nan_ok=True)
 
 
