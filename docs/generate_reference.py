@@ -69,8 +69,9 @@ def sections():
         if name not in ("partial_tensors", "grad_local", "micro_batches"):
             yield table(("Column", "Meaning"), [(f"`{key}`", column.help) for key, column in own.items()])
     yield (
-        "## Metrics\n\nEach that has `run` also has `scope`: `node` on a daemon with `upstream`, whose figures "
-        "are partial, and otherwise `job`. An unknown value has no series. A finished run's series go after 2 minutes. "
+        "## Metrics\n\nEach that has `run` also has `scope`: `node` on a daemon with `upstream`, whose "
+        "figures are partial, and otherwise `job`. An unknown value has no series. A finished run's series "
+        "go after 2 minutes. "
         "A metric with a series per layer or tensor keeps a run's worst 256: the smallest entropies, "
         "ranks and agreements, and the largest of the rest. A label that does not apply, as `cycle` on a "
         "pooled row, is empty."

@@ -113,7 +113,8 @@ def main(steps):
         trained = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.15)
-    generator = torch.Generator().manual_seed(1 + int(os.environ.get("RANK", 0)))
+    rank = int(os.environ.get("RANK", 0))
+    generator = torch.Generator().manual_seed(rank)
     for step in range(1, steps + 1):
         losses = losses_by_position(trained, generator)
         trainvitals.log(position_loss=losses)
@@ -122,9 +123,12 @@ def main(steps):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        if step % 25 == 0:
+        if step % 20 == 0:
             with torch.no_grad():
-                trainvitals.log(val_loss=losses_by_position(model, torch.Generator().manual_seed(0)).mean())
+                val_loss = losses_by_position(model, torch.Generator().manual_seed(1000 + rank)).mean()
+            if dist.is_initialized():
+                dist.all_reduce(val_loss.div_(dist.get_world_size()))
+            trainvitals.log(val_loss=val_loss)
     if dist.is_initialized():
         dist.destroy_process_group()
 

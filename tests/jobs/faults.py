@@ -129,7 +129,8 @@ def train(
             with spread.no_sync() if part < parts - 1 else contextlib.nullcontext():
                 loss = cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]) / parts
                 (loss * (1000 if strikes and fault == "batch" else 1)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if "tensor_parallel" not in layout:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if is_due and fault == "chores":
             _chores(plain, rank, pause)

@@ -7,7 +7,6 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.jobs.model import GPT, adamw, batch, cross_entropy, state_of
 from tests.support.processes import eventually, trainvitals
@@ -94,6 +93,4 @@ def example(steps):
     from examples import recurrent_moe
 
     dist.init_process_group = dist.destroy_process_group = lambda *_: None
-    # DDP's own calls are not seen.
-    register_optimizer_step_pre_hook(lambda *_: dist.all_reduce(torch.ones(1)))
     recurrent_moe.main(steps)

@@ -15,7 +15,7 @@ from trainvitals.protocol.catalogue import METRICS
 from trainvitals.protocol.frames import Entry
 from trainvitals_daemon.sinks.gauges import MAX_SERIES
 
-STEPS = 10
+STEPS = 20
 EXAMPLE = {"CONFIG": str(ROOT / "examples/recurrent_moe.toml"), "INTERVAL": "5"}
 VECTORS = ("experts", "collapse", "scalars", "direction", "attention", "spectrum", "collectives")
 
@@ -62,7 +62,6 @@ def test_gauge_equals_its_column(example, name):
     assert example.series[name] == pytest.approx(expected)
 
 
-@pytest.mark.xfail("histogram_share" in METRICS, reason="a name may not hold a metric type", strict=True)
 def test_promtool_accepts_every_gauge(example):
     lint = subprocess.run(
         [SERVERS / "promtool", "check", "metrics"], input=example.exposed, capture_output=True, text=True
@@ -88,7 +87,7 @@ def test_gauges_that_pool_or_unfold_rows(example):
         assert example.series[name] == pytest.approx(expected)
     assert example.series["collective_bytes"] == sizes
     for signal, expected in shares.items():
-        series = example.series["histogram_share"].items()
+        series = example.series["bin_share"].items()
         found = sorted((float(upper), share) for (each, upper), share in series if each == signal)
         assert np.array(found) == pytest.approx(expected, abs=1e-6)
 

@@ -42,7 +42,7 @@ def _all_series(latest: MergedStep, periodic: MergedStep) -> Iterator[tuple[str,
             series = (_column(step.table(table), column, metric.labels[1:]) for step in (latest, periodic))
             yield name, next(filter(None, series), {})
     yield "scalar_value", _scalar_values(periodic.table("scalars"))
-    yield "histogram_share", _bin_shares(periodic.table("histograms"))
+    yield "bin_share", _bin_shares(periodic.table("histograms"))
     sizes: Counter[tuple[str, ...]] = Counter()
     for row in periodic.table("collectives"):
         sizes[row["call_site"], row["operation"]] += row["bytes"] or 0

@@ -74,7 +74,7 @@ METRICS = {
         "gauge", "An element of a tiny learnable parameter, after its transform.", (*_NAME, "element")
     ),
     "direction_agreement": _shows("direction", "agreeing", _NAME, "smallest"),
-    "histogram_share": Metric(
+    "bin_share": Metric(
         "gauge",
         "Share of a signal's elements, over all tensors, in the bin that ends at upper.",
         ("run", "signal", "upper"),
