@@ -27,7 +27,9 @@ def segmented(folder, monkeypatch):
     index = TensorIndex()
     index.register([Entry("grad", "a"), Entry("grad", "b"), Entry("param", "a")], Place())
     with ThreadPoolExecutor(1) as compressor:
-        writer = AttemptWriter(runs.assign(folder, identity(), fresh=False), compressor, pytest.fail)
+        writer = AttemptWriter(
+            runs.node_folder(runs.assign(folder, identity(), False), None), 1, compressor, pytest.fail
+        )
         for step, revision in [*((step, 0) for step in range(1, 201)), (3, 1)]:
             value = step + 1000 * revision
             records = np.array([summary.of_values(np.array([value]))] * 3)
@@ -67,7 +69,7 @@ def test_torn_last_line_costs_only_itself(segmented):
 
 
 def test_what_is_not_a_readable_run_is_explained(segmented):
-    with pytest.raises(UserError, match=r"not a run folder; it holds 1, such as .*job"):
+    with pytest.raises(UserError, match=r"a run folder.*; it holds 1, such as .*job"):
         Run(segmented.parent)
     next(segmented.rglob("*.jsonl.gz")).write_bytes(b"junk")
     with pytest.raises(UserError, match=r"cannot read .*jsonl\.gz"):

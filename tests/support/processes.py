@@ -1,5 +1,6 @@
 """Real daemons and commands for the tests."""
 
+import json
 import os
 import re
 import signal
@@ -62,16 +63,19 @@ def eventually(check, seconds=60):
 
 
 class DaemonProcess:
-    def __init__(self, folder, endpoint=None, archive=None, command=COMMAND, **variables):
+    def __init__(
+        self, folder, endpoint=None, archive=None, command=COMMAND, flags=(), user=None, **variables
+    ):
         self.endpoint = endpoint or f"ipc://{folder}/d.sock"
         self.archive = archive or folder / "vitals"
         self.log = folder / f"daemon-{time.monotonic_ns()}.log"
-        flags = ["--endpoint", self.endpoint, "--archive", self.archive, "--metrics", "127.0.0.1:0"]
+        flags = ["--endpoint", self.endpoint, "--archive", self.archive, "--metrics", "127.0.0.1:0", *flags]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "daemon", *flags], env=environment(**variables), stderr=log
+                [*command, "daemon", *flags], env=environment(**variables), stderr=log, user=user
             )
         eventually(lambda: "listening on" in self.log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log.read_text()
         self.url = re.search(r"http://\S+(?=/metrics)", self.log.read_text())[0]
 
     def status(self, finished_ticket=""):
@@ -87,6 +91,15 @@ class DaemonProcess:
 
     def run(self, name, **options):
         return Run(self.archive / name, **options)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def lines(self, run, table="steps"):
+        """Every row as it was written, whatever its revision."""
+        paths = sorted(self.archive.glob(f"{run}/nodes/*/{table}/*.jsonl"))
+        return [json.loads(line) for path in paths for line in path.read_text().split("\n")[:-1]]
 
     def stop(self):
         if self.process.poll() is None:

@@ -3,6 +3,7 @@
 import os
 import time
 
+import msgspec
 import numpy as np
 
 from trainvitals.protocol import frames, summary
@@ -21,6 +22,7 @@ def identity(rank=0, world_size=1, **changes):
         "named": True,
         "host": "node",
         "pid": 0,
+        "uid": os.geteuid(),
         "interval": 1,
     }
     facts |= {"local_world_size": world_size, "started": now - 100, "joined": now, "step_source": "guess"}
@@ -30,13 +32,17 @@ def identity(rank=0, world_size=1, **changes):
 class Rank:
     """Holds one shard of each of two gradients. Each of its shards has the norm that `step` is given."""
 
-    def __init__(self, endpoint, rank=0, world_size=1, ring_bytes=1 << 20, **changes):
+    def __init__(self, endpoint, rank=0, world_size=1, ring_bytes=1 << 20, keys="", **changes):
         self.process = os.urandom(8).hex()
         self.identity = identity(rank, world_size, **changes)
         self.place = Place(data_index=rank, data_ranks=world_size)
         self.entries = [Entry("grad", name, shard=rank, shards=world_size, layer=name[:8]) for name in NAMES]
-        self.link = Link(endpoint, self.process, ring_bytes, 1024)
-        self.sequence = 0
+        self.link = Link(endpoint, self.process, ring_bytes, 1024, keys)
+        self.sequence, self._clock_ahead = 0, 0
+
+    def shift_clock(self, seconds):
+        times = {name: getattr(self.identity, name) + seconds for name in ("started", "joined")}
+        self.identity, self._clock_ahead = msgspec.structs.replace(self.identity, **times), seconds
 
     def greeting(self):
         return Greeting(self.process, self._next(), self.identity, self.place, self.entries)
@@ -55,7 +61,9 @@ class Rank:
             "seconds": 0.5,
             "tokens": 10.0,
         }
-        return StepFrame(self.process, self._next(), step, time.time(), **packed | usual | fields)
+        return StepFrame(
+            self.process, self._next(), step, time.time() + self._clock_ahead, **packed | usual | fields
+        )
 
     def step(self, step, norms=(3.0, 4.0), **fields):
         if self.link.needs_greeting():

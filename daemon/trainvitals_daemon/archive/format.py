@@ -16,6 +16,8 @@ VERSION = 1
 RUN_FILE = "run.json"
 ATTEMPTS = "attempts"
 NODES = "nodes"
+# In a node's folder: the detectors' state of an attempt that is not over.
+STATE_PREFIX = ".state-"
 # Flat and long, so CSV, in a folder per signal. The other tables are JSONL.
 CSV_TABLES = ("tensors", "partial_tensors", "grad_local", "micro_batches")
 # Those of their columns that hold the user's text.
@@ -32,6 +34,8 @@ FORMULA = re.compile(r"^([=+\-@'\t\r])")
 class RunFile(msgspec.Struct):
     format: int
     run: str = ""
+    # The user whose job began it.
+    owner: int | None = None
 
 
 class AttemptFile(msgspec.Struct):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainvitals.protocol.frames import Identity
 from trainvitals_daemon.archive import format
 from trainvitals_daemon.archive.format import AttemptFile
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.ingest.access import is_privileged
 from trainvitals_daemon.text import printable
 
 _UNSAFE = re.compile(r"^[.-]|[^\w.-]")
@@ -59,10 +61,8 @@ def new_record(identity: Identity, attempt: int) -> AttemptFile:
 def assign(archive: Path, identity: Identity, fresh: bool) -> Assignment:
     """With `fresh`, never joins an earlier attempt. Raises OSError or UserError."""
     run = printable(identity.run) if identity.named else _invent_name(archive, identity, fresh)
-    folder = archive / folder_name(run)
-    (folder / format.ATTEMPTS).mkdir(parents=True, exist_ok=True)
-    _publish(folder / format.RUN_FILE, format.RunFile(format.VERSION, run))
-    format.read_run_file(folder)
+    while not _claim(folder := archive / folder_name(run), run, identity.uid):
+        run = name_for(run, identity.uid)
     number = 0
     while True:
         records = format.read_attempts(folder)
@@ -73,6 +73,23 @@ def assign(archive: Path, identity: Identity, fresh: bool) -> Assignment:
         record = new_record(identity, number)
         if _publish(_attempt_path(folder, record), record):
             return Assignment(run, folder, record, resumed=False)
+
+
+def name_for(run: str, uid: int) -> str:
+    """For a user whose run has a name that another's has."""
+    return f"{run}-uid{uid}"
+
+
+def node_folder(assignment: Assignment, forwards_from: str | None) -> Path | None:
+    """A daemon that forwards names its endpoint, so that it shares its folder with no other."""
+    mark = f".node-{hashlib.sha256(forwards_from.encode()).hexdigest()[:8]}" if forwards_from else ""
+    return assignment.folder and assignment.folder / format.NODES / (folder_name(socket.gethostname()) + mark)
+
+
+def _claim(folder: Path, run: str, uid: int) -> bool:
+    (folder / format.ATTEMPTS).mkdir(parents=True, exist_ok=True)
+    _publish(folder / format.RUN_FILE, format.RunFile(format.VERSION, run, uid))
+    return format.read_run_file(folder).owner == uid or is_privileged(uid)
 
 
 def update_step_source(assignment: Assignment, identity: Identity) -> None:

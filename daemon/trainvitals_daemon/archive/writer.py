@@ -1,8 +1,8 @@
 """Writes one attempt's rows into this node's folder of its run."""
 
-import socket
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,6 @@ import polars as pl
 from trainvitals.protocol import summary
 from trainvitals.protocol.catalogue import TABLES
 from trainvitals_daemon.archive import format
-from trainvitals_daemon.archive.runs import Assignment, folder_name
 from trainvitals_daemon.archive.segments import SegmentWriter
 from trainvitals_daemon.merge.index import PER_RANK_SIGNAL
 from trainvitals_daemon.merge.scalars import Row
@@ -22,12 +21,13 @@ _DECIMALS = 7
 
 class AttemptWriter:
     def __init__(
-        self, assignment: Assignment, compressor: Executor, on_error: Callable[[OSError], None]
+        self,
+        node_folder: Path | None,
+        attempt: int,
+        compressor: Executor,
+        on_error: Callable[[OSError], None],
     ) -> None:
-        self._folder = assignment.folder and assignment.folder / format.NODES / folder_name(
-            socket.gethostname()
-        )
-        self._attempt = assignment.record.attempt
+        self._folder, self._attempt = node_folder, attempt
         self._compressor = compressor
         self._on_error = on_error
         self._segments: dict[tuple[str, ...], SegmentWriter] = {}

@@ -19,7 +19,7 @@ def change(loaded: Settings, assignments: Sequence[str], run: str | None, first_
     given = dict(text.split("=", 1) for text in assignments)
     live_settings(given)
     address, name = _find(loaded, run or loaded.run)
-    answer = ask(address, _ANSWER_SECONDS, request=Request(name, first_step, given))
+    answer = ask(address, _ANSWER_SECONDS, request=Request(name, first_step, given), key_folder=loaded.keys)
     if answer is None or answer.refusal is not None:
         raise UserError(answer.refusal if answer else f"the daemon on {address} did not answer")
     return f"{name}: {printable(' '.join(assignments))} from step {answer.granted_from}"
@@ -27,9 +27,9 @@ def change(loaded: Settings, assignments: Sequence[str], run: str | None, first_
 
 def _find(loaded: Settings, run: str) -> tuple[str, str]:
     """The daemon and the name of the run that is meant."""
-    answers = daemons(loaded.endpoint)
+    answers = daemons(loaded.endpoint, loaded.keys)
     if not answers:
-        raise UserError(f"no daemon answers on {loaded.endpoint}")
+        raise UserError(f"no daemon answers on {loaded.endpoint}" + " to this key" * bool(loaded.keys))
     live = {
         it.run: address for address, status in answers.items() for it in status.attempts if not it.finished
     }

@@ -56,7 +56,7 @@ def _trainer_side(loaded: Settings) -> Iterator[_Line]:
 
 
 def _daemon_side(loaded: Settings) -> Iterator[_Line]:
-    answers = daemons(loaded.endpoint)
+    answers = daemons(loaded.endpoint, loaded.keys)
     for address, status in answers.items():
         yield from _daemon(address, status)
     if not answers:

@@ -51,7 +51,7 @@ def launch(
     if config is not None:
         environment[settings.CONFIG_VARIABLE] = str(config.absolute())
 
-    running = status.ask(loaded.endpoint, _ANSWER_SECONDS)
+    running = status.ask(loaded.endpoint, _ANSWER_SECONDS, key_folder=loaded.keys)
     wants_own = running is not None and (
         any(flags.get(key) for key in ("metrics", "listen", "upstream"))
         or ("archive" in given and Path(loaded.archive).expanduser().absolute() != Path(running.archive))
@@ -63,7 +63,7 @@ def launch(
         )
     if running is not None and not wants_own:
         code = _start(command, environment, loaded).wait()
-        final = status.ask(loaded.endpoint, _FLUSH_SECONDS, ticket)
+        final = status.ask(loaded.endpoint, _FLUSH_SECONDS, ticket, key_folder=loaded.keys)
     else:
         code, final = _with_own_daemon(command, environment, loaded, given.keys(), ticket)
     attempts = [attempt for attempt in final.attempts if attempt.ticket == ticket] if final else []

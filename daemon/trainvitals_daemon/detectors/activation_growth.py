@@ -37,9 +37,10 @@ class ActivationGrowth:
             return UNSEEN
         ids, records = tensors.ids[rows], tensors.records[rows]
         sizes = np.sqrt(summary.sum_of_squares(records) / records[:, summary.COUNT])
-        usual = self._levels.usual(ids, _BASELINE_STEPS)
+        slots = self._levels.slots(map(index.name, ids.tolist()))
+        usual = self._levels.usual(slots, _BASELINE_STEPS)
         ratios = sizes / usual
-        streaks, since = self._levels.record(merged.step, ids, sizes, ratios >= _GROWN)
+        streaks, since = self._levels.record(merged.step, slots, sizes, ratios >= _GROWN)
         grown = np.flatnonzero((streaks >= SUSTAINED) | (ratios >= _EXTREME))
         if not len(grown):
             return None

@@ -28,10 +28,11 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
     still = min(rank.still_seconds for rank in live)
     working = [rank for rank in live if rank.activity and not rank.activity.waiting]
     behind = [rank for rank in working if rank.progress() == min(map(Presence.progress, working))]
+    cut_off = [rank.rank for rank in ranks if rank.is_cut_off]
     is_awaited = len(behind) < len(live)
     if not working:
-        # On another node, a rank may be at any of the things below.
-        patience: float = _BUSY if all_here else _COMPILING
+        # A rank that this daemon never sees may be at any of the things below.
+        patience: float = _BUSY if all_here or cut_off else _COMPILING
     else:
         patience = max(_patience(rank, is_awaited) for rank in behind)
     if still < max(patience * unit, _STEPS * step_seconds):
@@ -40,6 +41,7 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
         return _finding(behind, f"has made no progress for {still:.0f} s", live)
     gone = [rank.rank for rank in ranks if rank.ending is not None]
     cause = f", and {rank_list(gone)} exited" if gone else "" if all_here else " on another node"
+    cause = f", and nothing is heard of {rank_list(cut_off)}" if cut_off else cause
     message = f"every rank has been waiting{live[0].whereabouts()} for {still:.0f} s, for another{cause}"
     return Finding(
         "critical", message, Culprit(rank=gone[0] if len(gone) == 1 else None), live[0].next_step()

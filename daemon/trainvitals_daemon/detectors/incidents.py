@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from trainvitals.protocol.alerting import ALL_KINDS, Rule, Silence
 from trainvitals_daemon.detectors.activation_growth import ActivationGrowth
@@ -80,12 +81,12 @@ class Incidents:
         self._ended: deque[Incident] = deque(maxlen=_REMEMBERED_INCIDENTS)
         # By kind: the steps that had something for it to judge, in order.
         self._seen: dict[str, deque[int]] = defaultdict(partial(deque, maxlen=_REMEMBERED_STEPS))
-        self._latest_step: int | None = None
+        self.latest_step: int | None = None
 
     def observe(self, merged: MergedStep, is_revision: bool = False) -> list[Event]:
         step = merged.step
-        previous = step - 1 if self._latest_step is None else self._latest_step
-        self._latest_step = max(previous, step)
+        previous = step - 1 if self.latest_step is None else self.latest_step
+        self.latest_step = max(previous, step)
         # A row of a sparse log stands for the steps since the row before.
         span = min(previous + 1, step), step
         changes: dict[tuple[str, int], tuple[Incident, Change]] = {}
@@ -109,7 +110,7 @@ class Incidents:
 
     def report(self, kind: str, finding: Finding | None) -> list[Event]:
         """For a kind that goes by the clock. Its incident lasts for as long as there is a finding."""
-        step = (finding and finding.since) or (self._latest_step or 0) + 1
+        step = (finding and finding.since) or (self.latest_step or 0) + 1
         current = next((incident for incident in self.open if incident.kind == kind), None)
         if finding is None or self._is_silenced(kind, step, step):
             if current is None:
@@ -122,12 +123,27 @@ class Incidents:
             return []
         earlier = next((each for each in self._ended if (each.kind, each.step) == (kind, step)), None)
         incident = self._start(kind, step, finding)
-        incident.last_healthy_step = self._latest_step
+        incident.last_healthy_step = self.latest_step
         if earlier is not None:
             incident.revision = earlier.revision
             self._ended.remove(earlier)
         self.open = [*self.open, incident]
         return [incident.publish("raised")]
+
+    def state(self) -> object:
+        """Plain data, for `restore`. What goes by this daemon's numbers for tensors is left out."""
+        detectors = [
+            it.detector for it in self._watches if not isinstance(it.detector, ReplicaDivergence | None)
+        ]
+        return detectors, self.open, self._ended, self._seen, self.latest_step
+
+    def restore(self, state: Any) -> None:
+        detectors, self.open, self._ended, seen, self.latest_step = state
+        self._seen.update(seen)
+        # A rule may have been changed since.
+        saved = {(it.kind, getattr(it, "rule", None)): it for it in detectors}
+        for watch in self._watches:
+            watch.detector = saved.get((watch.blank.kind, getattr(watch.blank, "rule", None)))
 
     def finish(self) -> list[Event]:
         """An incident that lasted to the job's final observation stays open."""

@@ -42,6 +42,9 @@ def find_origin(merged: MergedStep, healthy: Sequence[MergedStep], nonfinite: bo
     flows = {rank.number: flow_of(rank, index) for rank in merged.ranks}
     ratios = {rank: _ratios(flow, rank, healthy, index) for rank, flow in flows.items()}
     _compare_own_gradients(flows, ratios, index)
+    # Another node's daemon has merged its ranks' gradients, so they stand as those of no rank.
+    flows[-1] = _merged_gradients(merged)
+    ratios[-1] = np.where(np.isinf(flows[-1].sizes), np.inf, np.nan)
     for kind in (FORWARD, BACKWARD, OWN_GRADIENT, GRADIENT)[: None if nonfinite else -1]:
         bar = _bar((ratios[rank][flow.kinds == kind] for rank, flow in flows.items()), nonfinite)
         abnormal = {rank: (flow.kinds == kind) & (ratios[rank] >= bar) for rank, flow in flows.items()}
@@ -121,7 +124,7 @@ def _layer_before(
         # In a loop, it reaches every layer's weights.
         return None
     before = usual(map(_gradient_sizes, healthy), len(index.keys))
-    tensors = flow.tensors[flow.kinds == GRADIENT]
+    tensors = _merged_gradients(merged).tensors
     ratios = _over(_gradient_sizes(merged)[tensors], before[tensors])
     # The reduction has divided one rank's share among all of them.
     bar = math.inf if nonfinite else max(OUTLYING, math.sqrt(origin.ratio / len(merged.ranks)))
@@ -132,6 +135,17 @@ def _layer_before(
     while at and layers[at - 1] in shows_it:
         at -= 1
     return layers[at] if at < start else None
+
+
+def _merged_gradients(merged: MergedStep) -> Flow:
+    """Tensors are numbered as first read, which for gradients is from the last layer to the first."""
+    assert merged.tensors is not None
+    gradients = merged.tensors.of_signal("grad")
+    count, stages = len(gradients.ids), [gradients.index.keys[it].stage for it in gradients.ids.tolist()]
+    order = np.argsort(-np.array(stages), kind="stable")
+    return Flow(
+        gradients.ids[order], np.full(count, GRADIENT), sizes_of(gradients.records[order]), np.full(count, -1)
+    )
 
 
 def _gradient_sizes(merged: MergedStep) -> Floats:

@@ -25,6 +25,10 @@ class Presence(NamedTuple):
     # Whether it has been using a processor meanwhile. None if the daemon cannot see the process.
     is_busy: bool | None = None
     ending: Ending | None = None
+    # Whether it has done something within the last second.
+    is_moving: bool = False
+    # Its node's daemon has fallen silent.
+    is_cut_off: bool = False
 
     def progress(self) -> tuple[int, int]:
         if self.activity is None:

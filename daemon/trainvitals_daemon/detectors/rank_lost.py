@@ -9,12 +9,12 @@ from trainvitals_daemon.detectors.presence import Ending, Presence
 KIND = "rank_lost"
 _ASKED_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 # Time for the others to show whether they go the same way.
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 2.0
 _GRACE_WHEN_ASKED_SECONDS = 10.0
 _TOGETHER_SECONDS = 0.02
 
 
-def find_lost(ranks: Sequence[Presence], now: float) -> Finding | None:
+def find_lost(ranks: Sequence[Presence], all_here: bool, now: float) -> Finding | None:
     ended = sorted(((rank.ending, rank) for rank in ranks if rank.ending), key=lambda pair: pair[0].at)
     if not ended:
         return None
@@ -28,6 +28,15 @@ def find_lost(ranks: Sequence[Presence], now: float) -> Finding | None:
         return None
     if was_asked and are_all_gone and not any(other.error for other, _ in ended):
         return None
+    if ending.error and first.activity and first.activity.waiting and not all_here:
+        cut_off = [rank.rank for rank in ranks if rank.is_cut_off]
+        other = (
+            f"; nothing is heard of {rank_list(cut_off)}"
+            if cut_off
+            else " for a rank that may be on another node"
+        )
+        message = f"rank {first.rank} {_cause(ending)}{first.whereabouts()}, while waiting{other}"
+        return Finding("critical", message, since=first.next_step() or None)
     alike = [
         rank.rank
         for other, rank in ended

@@ -29,16 +29,12 @@ class Readings(NamedTuple):
     norms: list[Reading]
 
 
-_latest: tuple[MergedStep, Readings] | None = None
-
-
 def read(merged: MergedStep) -> Readings:
-    """Remembers the latest step, since several detectors ask about each."""
-    global _latest
-    latest = _latest
-    if latest is None or latest[0] is not merged:
-        latest = _latest = merged, _read(merged)
-    return latest[1]
+    """Worked out once, since several detectors ask about each step."""
+    if __name__ not in merged.memo:
+        merged.memo[__name__] = _read(merged)
+    readings: Readings = merged.memo[__name__]
+    return readings
 
 
 def _read(merged: MergedStep) -> Readings:

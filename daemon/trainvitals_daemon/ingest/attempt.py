@@ -1,62 +1,73 @@
-"""One launch of a run: sees its frames through line-up, merge, detectors, metrics and archive."""
+"""One launch of a run: sees its frames through line-up and merge to the archive, detectors or root."""
 
 import contextlib
-import logging
 
 import numpy as np
 
-from trainvitals.protocol.frames import Greeting, Identity, Request, StepFrame
+from trainvitals.protocol.frames import FrameError, Greeting, Identity, Request, StepFrame
+from trainvitals.protocol.selection import Selection
 from trainvitals_daemon.archive import runs
+from trainvitals_daemon.archive.tail import read_tail
 from trainvitals_daemon.archive.writer import AttemptWriter
-from trainvitals_daemon.ingest.alarm import Alarm, Alerting
+from trainvitals_daemon.detectors.presence import Presence
+from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.fanin.messages import Parcel, Roll
+from trainvitals_daemon.fanin.parcels import Packer
+from trainvitals_daemon.fanin.relay import Relay
+from trainvitals_daemon.fanin.remote import Remote
+from trainvitals_daemon.fanin.shelf import Shelf
+from trainvitals_daemon.ingest.alarm import Alarm
 from trainvitals_daemon.ingest.peer import Peer
 from trainvitals_daemon.ingest.recorder import Recorder
+from trainvitals_daemon.ingest.roster import Roster
+from trainvitals_daemon.ingest.services import Services
 from trainvitals_daemon.ingest.status import AttemptStatus, RankStatus
 from trainvitals_daemon.ingest.steering import Steering, live_settings
 from trainvitals_daemon.merge.index import TensorIndex
 from trainvitals_daemon.merge.lineup import Lineup
-from trainvitals_daemon.merge.partial import RankFrame
+from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 from trainvitals_daemon.merge.step import resolve
 from trainvitals_daemon.sinks.prometheus import RunMetrics
-from trainvitals_daemon.text import printable
-
-_MAX_NOTES = 50
-_MAX_NOTE_LENGTH = 1000
-
-_log = logging.getLogger(__name__)
 
 
 class Attempt:
     def __init__(
         self,
         assignment: runs.Assignment,
-        greeting: Greeting,
-        writer: AttemptWriter,
+        first: Identity,
+        selection: Selection,
         metrics: RunMetrics,
-        alerting: Alerting,
+        services: Services,
         now: float,
     ) -> None:
-        self.assignment = assignment
-        self.metrics = metrics
-        self.peers: dict[int, Peer] = {}
-        self.steering = Steering()
-        self._first = first = greeting.identity
-        self._number = assignment.record.attempt
+        settings, record = services.settings, assignment.record
+        self.assignment, self.metrics = assignment, metrics
+        self.ticket, self.owner = first.ticket, first.uid
+        self.roster = Roster(assignment.run, metrics)
+        self.steering = Steering(services.echoes)
+        self._first, self._selection, self._upstream = first, selection, settings.upstream
         self._index = TensorIndex()
-        self._lineup = Lineup(first.local_world_size, alerting.settings.wait_seconds, now)
-        self._recorder = Recorder(writer)
-        self.alarm = Alarm(assignment, greeting.selection, alerting, metrics, self._recorder, self.steering)
-        self._notes: list[str] = []
-        self._failures: set[tuple[int, str]] = set()
-        self._steps = self._lost = 0
-
-    @property
-    def ticket(self) -> str:
-        return self._first.ticket
+        self._packer = Packer(self._index)
+        label = f"{assignment.run}:{record.attempt}:{record.launch}"
+        shelf = Shelf(services.shelves, label, self._packer) if services.shelves else None
+        expected = first.world_size if shelf else first.local_world_size
+        self._lineup = Lineup(expected, settings.wait_seconds, now, shelf)
+        folder = runs.node_folder(assignment, settings.endpoint if services.uplink else None)
+        writer = AttemptWriter(folder, record.attempt, services.housekeeper, services.archive_failed)
+        tail = read_tail(folder, record.attempt) if folder and assignment.resumed else {}
+        self._recorder = Recorder(writer, tail, forwards=services.uplink is not None)
+        self._relay = services.uplink and Relay(services.uplink, self._packer)
+        parts = (metrics, self._recorder, self.steering)
+        self._alarm = None if self._relay else Alarm(assignment, folder, selection, services, *parts)
+        self._steps, self._is_over = 0, False
 
     def is_launch_of(self, identity: Identity) -> bool:
-        record = self.assignment.record
-        same_job = (identity.run, identity.world_size) == (self._first.run, record.world_size)
+        record, first = self.assignment.record, self._first
+        same_job = (identity.run, identity.world_size, identity.uid) == (
+            first.run,
+            record.world_size,
+            first.uid,
+        )
         return same_job and runs.same_launch(record, identity) and record.rollbacks == identity.rollbacks
 
     def greet(self, peer: Peer, greeting: Greeting) -> None:
@@ -64,103 +75,126 @@ class Attempt:
         added = self._index.register(greeting.entries[len(peer.manifest) :], greeting.place)
         peer.manifest = np.concatenate([peer.manifest, added])
         peer.greet(greeting)
-        if self.peers.get(rank) is not peer:
-            self.peers[rank] = peer
+        if self.roster.members.get(rank) is not peer:
+            self.roster.add(rank, peer)
             self._lineup.join(rank)
-        for note in greeting.notes[:_MAX_NOTES]:
-            self._note(note)
-        failures = {(rank, part) for part in greeting.failed_parts[:_MAX_NOTES]} - self._failures
-        self._failures |= failures
-        self.metrics.counts["probe_errors"] += len(failures)
-        if self.assignment.record.step_source == "guess" != greeting.identity.step_source:
-            with contextlib.suppress(OSError):
-                runs.update_step_source(self.assignment, greeting.identity)
+        for note in greeting.notes:
+            self.roster.note(note)
+        self.roster.count_failures(rank, greeting.failed_parts)
+        self.roster.fixed.update(greeting.fixed)
+        self._hear(greeting.identity, greeting.selection)
 
     def add(self, peer: Peer, frame: StepFrame) -> None:
-        assert peer.greeting is not None
-        peer.has_stepped |= frame.skipped is not None
-        # Logs for a step that another daemon archived would replace its row with a nearly empty one.
-        orphaned = self.assignment.resumed and not peer.has_stepped
         greeting = peer.greeting
+        assert greeting is not None
         item = RankFrame(frame, greeting.identity, greeting.place, peer.manifest, greeting.selection)
-        self.steering.observe(frame.step, frame.seconds)
-        if orphaned or not self._lineup.add(item):
-            self.count_lost(1)
+        self._line_up(PartialStep(frame.step, {item.key: item}))
         peer.unarchived.append((frame.sequence, frame.step))
 
-    def leave(self, peer: Peer) -> None:
-        assert peer.greeting is not None
-        self._lineup.leave(peer.greeting.identity.rank)
+    def take_parcel(self, parcel: Parcel, now: float) -> None:
+        if any(member.identity.world_size != self._first.world_size for member in parcel.members):
+            raise FrameError("malformed", "a process changed its world")
+        partial = self._packer.unpack(parcel)
+        for member in parcel.members:
+            rank, process = member.identity.rank, member.frames[0].frame.process
+            if process not in self.roster.processes:
+                self.roster.add(rank, Remote(process, Presence(rank, None), now))
+        self._hear(parcel.members[0].identity, parcel.selections[0])
+        self._line_up(partial)
 
-    def count_lost(self, frames: int) -> None:
-        self._lost += frames
-        self.metrics.counts["frames_lost"] += frames
+    def take_roll(self, node: str, roll: Roll, age: float, now: float) -> None:
+        self.roster.take_roll(node, roll, age, now)
 
     def advance(self, now: float, force: bool = False) -> None:
         for partial, is_revision in self._lineup.release(now, force):
-            merged = resolve(partial, self._index, self._lineup.finished(partial.step))
-            self._steps += not is_revision
-            self.metrics.observe(self._number, merged, is_revision, now)
-            self._recorder.add(merged, now)
-            self.alarm.observe(merged, is_revision)
+            finished = self._lineup.finished(partial.step)
+            merged = resolve(partial, self._index, finished)
+            is_news, is_lost = self._recorder.compare(merged)
+            self.roster.count_lost(is_lost)
+            if self._relay and (is_news or is_lost):
+                self._relay.forward(partial, finished)
+            if is_news:
+                is_first = not (is_revision or self._recorder.has_written(merged.step))
+                self._steps += is_first
+                self.metrics.observe(self.assignment.record.attempt, merged, not is_first, now)
+                self._recorder.add(merged, now)
+            if self._alarm and not is_lost:
+                self._alarm.observe(merged, is_revision)
             for note in merged.notes:
-                self._note(note)
+                self.roster.note(note)
             self._recorder.flush(now)
         self._recorder.flush(now, force)
-        for peer in self.peers.values():
-            self._acknowledge(peer)
 
-    def is_over(self) -> bool:
-        return all(peer.ended for peer in self.peers.values()) and not self._lineup.is_waiting()
+    def sweep(self, now: float, force: bool) -> bool:
+        """Notices who has gone or stands still. True if the attempt is over."""
+        ended = [rank for rank, member in self.roster.members.items() if member.has_ended(now)]
+        for rank in ended:
+            self._lineup.leave(rank)
+        self.advance(now, force)
+        self._acknowledge()
+        if self._alarm:
+            self._alarm.look(self.roster.presences(now), self._first.world_size, now)
+        return len(ended) == len(self.roster.members) and not self._lineup.is_waiting()
 
-    def look_at_ranks(self, now: float) -> None:
-        ranks = [
-            it.vigil.presence(rank, it.ended, it.farewell, now) for rank, it in sorted(self.peers.items())
-        ]
-        self.alarm.look(ranks, len(ranks) == self._first.world_size, now)
+    def holds(self, step: int | None) -> bool:
+        """Whether a daemon that took over from this one would need that step's frames, or with None, any."""
+        return not self._is_over and (step is None or self._lineup.holds(step) or self._recorder.holds(step))
 
     def grant(self, request: Request) -> int:
         """The step from which the request holds. Raises UserError."""
+        if self._alarm is None:
+            raise UserError(
+                f"this daemon only forwards; give the root's address: --endpoint {self._upstream}"
+            )
         values = live_settings(request.settings)
         silences = values.pop("silence", None)
-        if silences is not None:
-            self.alarm.check(silences)
-        greetings = [peer.greeting for peer in self.peers.values() if peer.greeting]
-        first_step = request.first_step or self.steering.newest_step
+        self._alarm.check(silences or ())
+        from_step = first_step = request.first_step or self.steering.newest_step
         if values:
-            first_step = self.steering.grant(values, request.first_step, greetings)
+            first_step = self.steering.grant(values, request.first_step, self._selection, self.roster.fixed)
         if silences is not None:
-            self.alarm.silence(silences, request.first_step or self.steering.newest_step)
+            self._alarm.silence(silences, from_step)
         return first_step
 
     def finish(self, now: float, is_over: bool) -> None:
         """Otherwise it is only the daemon that stops."""
         self.advance(now, force=True)
-        self.alarm.finish(is_over)
+        if is_over:
+            self._lineup.close()
+            if self._relay and self.roster.members:
+                self._relay.close(self.roster.roll(now))
+        self._acknowledge()
+        self._is_over = is_over
+        if self._alarm:
+            self._alarm.finish(is_over)
 
-    def status(self, finished: bool = False) -> AttemptStatus:
-        live = [
-            RankStatus(rank, *(peer.ring.activity[:2] if peer.ring else (None, None)))
-            for rank, peer in sorted(self.peers.items())
-            if not peer.ended
-        ]
-        where = (self.assignment.run, self._number, str(self.assignment.folder or ""), self.ticket)
+    def status(self, now: float, finished: bool = False) -> AttemptStatus:
+        ranks = [] if finished else [it for it in self.roster.presences(now) if it.ending is None]
+        live = [RankStatus(it.rank, *(it.activity[:2] if it.activity else (None, None))) for it in ranks]
+        where = (self.assignment.run, self.assignment.record.attempt, str(self.assignment.folder or ""))
+        size, roster = self._first.world_size, self.roster
         return AttemptStatus(
-            *where, self._first.world_size, live, self._steps, self._lost, self._notes, finished
+            *where, self.ticket, size, live, self._steps, roster.lost, roster.notes, finished
         )
 
-    def _acknowledge(self, peer: Peer) -> None:
-        sequence = None
-        while peer.unarchived:
-            step = peer.unarchived[0][1]
-            if self._lineup.is_waiting(step) or self._recorder.holds(step):
-                break
-            sequence = peer.unarchived.popleft()[0]
-        if sequence is not None:
-            peer.acknowledge(sequence)
+    def _hear(self, identity: Identity, selection: Selection) -> None:
+        self._selection = selection
+        if self.assignment.record.step_source == "guess" != identity.step_source:
+            with contextlib.suppress(OSError):
+                runs.update_step_source(self.assignment, identity)
 
-    def _note(self, text: str) -> None:
-        text = printable(text[:_MAX_NOTE_LENGTH])
-        if text not in self._notes and len(self._notes) < _MAX_NOTES:
-            self._notes.append(text)
-            _log.info("%s: %s", self.assignment.run, text)
+    def _line_up(self, partial: PartialStep) -> None:
+        own = [item.frame for item in partial.frames.values() if not item.is_carrier]
+        self.steering.observe(partial.step, own[-1].seconds if own else None)
+        if not self._lineup.add(partial):
+            # A node that never heard that a whole step had arrived sends it again.
+            is_repeat = self._recorder.is_whole(partial.step) and any(it.skipped is not None for it in own)
+            self.roster.count_lost(0 if is_repeat else len(own))
+
+    def _acknowledge(self) -> None:
+        for peer in self.roster.peers.values():
+            sequence = None
+            while peer.unarchived and not self.holds(peer.unarchived[0][1]):
+                sequence = peer.unarchived.popleft()[0]
+            if sequence is not None:
+                peer.acknowledge(sequence)

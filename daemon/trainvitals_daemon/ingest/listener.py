@@ -1,54 +1,85 @@
-"""The daemon's socket."""
+"""The daemon's sockets."""
 
 import contextlib
 import fcntl
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import zmq
 
-from trainvitals.protocol import endpoint
+from trainvitals.protocol import endpoint, keys
 from trainvitals.protocol.frames import MAX_FRAME_BYTES
+from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.ingest.access import uid_of
 
 # Frames up to this size are received, counted and dropped. ZeroMQ cuts off the sender of a larger one.
 _HARD_LIMIT_BYTES = 4 * MAX_FRAME_BYTES
-_BATCH = 256
+_QUEUED_PER_SENDER = 16
+_BATCH, _BATCH_BYTES = 256, 32 << 20
+
+
+class Received(NamedTuple):
+    # The way back to its sender.
+    route: bytes
+    data: bytes
+    # None for a sender with an accepted key.
+    uid: int | None
 
 
 class Listener:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, settings: Settings, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        """With `keys`, the context must already have its authenticator."""
         self.path = endpoint.socket_path(address)
+        self._is_keyed = self.path is None and bool(settings.keys)
         with contextlib.ExitStack() as stack:
             try:
                 if self.path is not None:
                     stack.enter_context(_claim(self.path, address))
-                self._socket = stack.enter_context(zmq.Context()).socket(zmq.ROUTER)
-                stack.callback(self._socket.close, linger=200)
-                self._socket.maxmsgsize = _HARD_LIMIT_BYTES
-                self._socket.rcvhwm = 128
+                self.socket = context.socket(zmq.ROUTER)
+                stack.callback(self.socket.close, linger=200)
+                self.socket.maxmsgsize, self.socket.rcvhwm = _HARD_LIMIT_BYTES, _QUEUED_PER_SENDER
+                self.socket.ipv6, self.socket.backlog, self.socket.tcp_keepalive = "[" in address, 4096, 1
+                if self._is_keyed:
+                    keys.use_secret(self.socket, Path(settings.keys).expanduser() / f"{keys.ROOT}.key_secret")
+                    self.socket.curve_server = True
                 # The socket must never be open to others, not even until a chmod.
-                mask = os.umask(0o177)
+                mask = os.umask(0o117 if settings.shared else 0o177)
                 try:
-                    self._socket.bind(address)
+                    self.socket.bind(_resolved(address))
                 finally:
                     os.umask(mask)
             except (OSError, zmq.ZMQError) as error:
                 raise UserError(f"cannot listen on {address}: {error.strerror or error}") from error
             self.close = stack.pop_all().close
 
-    def receive(self, timeout_seconds: float) -> Iterator[tuple[bytes, bytes]]:
-        """A bounded batch of messages, each with the route back to its sender."""
-        if self._socket.poll(int(timeout_seconds * 1000)):
-            with contextlib.suppress(zmq.Again):
-                for _ in range(_BATCH):
-                    route, *parts = self._socket.recv_multipart(zmq.DONTWAIT)
-                    yield route, parts[0] if len(parts) == 1 else b""
+    def receive(self) -> Iterator[Received]:
+        """A bounded batch of what has come."""
+        size = 0
+        with contextlib.suppress(zmq.Again):
+            for _ in range(_BATCH):
+                route, first, *rest = self.socket.recv_multipart(zmq.DONTWAIT, copy=False)
+                uid = None if self._is_keyed else uid_of(first, route.bytes)
+                yield Received(route.bytes, b"" if rest else first.bytes, uid)
+                if (size := size + len(first)) > _BATCH_BYTES:
+                    return
 
     def reply(self, route: bytes, data: bytes) -> None:
         """A ROUTER drops what it cannot deliver, and so never blocks."""
-        self._socket.send_multipart([route, data])
+        self.socket.send_multipart([route, data])
+
+
+def _resolved(address: str) -> str:
+    """ZeroMQ binds to addresses, not to hosts' names."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return (
+        f"tcp://{socket.gethostbyname(host)}:{port}"
+        if address.startswith("tcp://") and "[" not in host
+        else address
+    )
 
 
 @contextlib.contextmanager

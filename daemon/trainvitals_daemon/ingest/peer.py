@@ -4,13 +4,18 @@ import contextlib
 from collections import deque
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from trainvitals.protocol import frames
 from trainvitals.protocol.frames import Farewell, Greeting, StepFrame
 from trainvitals.protocol.ring import RingReader, ring_path
+from trainvitals_daemon.detectors.presence import Presence
 from trainvitals_daemon.ingest.vigil import Vigil
+from trainvitals_daemon.merge.index import COLUMNS
 
+MAX_MESSAGES_PER_SECOND = 5000
+_BURST = 4 * MAX_MESSAGES_PER_SECOND
 _MAX_PARKED_BYTES = 16 << 20
 # A sequence number this far behind the newest is taken to be lost.
 _REORDER_WINDOW = 4096
@@ -19,19 +24,21 @@ _UNGREETED_SECONDS = 600
 
 
 class Peer:
-    def __init__(self, process: str, socket: Path | None, now: float) -> None:
+    def __init__(self, process: str, socket: Path | None, uid: int | None, now: float) -> None:
         self.process = process
         self.ring: RingReader | None = None
         if socket is not None:
             with contextlib.suppress(OSError):
                 self.ring = RingReader(ring_path(socket, process))
+        # None for a process that has shown a key.
+        self.uid = self.ring.owner if self.ring else uid
         self.route: bytes | None = None
         self.greeting: Greeting | None = None
-        self.manifest = np.empty((0, 4), np.int64)
-        self.heard_at = now
+        self.manifest = np.empty((0, COLUMNS), np.int64)
+        self._heard_at = now
         self.farewell: Farewell | None = None
         self.ended = False
-        self.has_stepped = False
+        self._allowance = float(_BURST)
         # Sequence numbers and steps of the frames that are not yet in the archive.
         self.unarchived: deque[tuple[int, int]] = deque()
         self._parked: deque[StepFrame] = deque()
@@ -39,11 +46,26 @@ class Peer:
         self._newest = self._newest_at_last_count = self.ring.archived if self.ring else 0
         self._gaps: set[int] = set()
         self._lost = 0
-        self.vigil = Vigil(self.ring, now)
+        self._vigil = Vigil(self.ring, now)
 
     @property
     def needs_greeting(self) -> bool:
         return self.greeting is None or bool(self._parked)
+
+    def may_speak(self, now: float) -> bool:
+        """What it may not say on the socket is still found in its ring."""
+        earned = (now - self._heard_at) * MAX_MESSAGES_PER_SECOND
+        self._allowance, self._heard_at = min(self._allowance + earned, _BURST), now
+        allowed = self._allowance >= 1
+        self._allowance -= allowed
+        return allowed
+
+    def has_ended(self, _now: float) -> bool:
+        return self.ended
+
+    def presence(self, now: float) -> Presence:
+        assert self.greeting is not None
+        return self._vigil.presence(self.greeting.identity.rank, self.ended, self.farewell, now)
 
     def is_new(self, sequence: int) -> bool:
         """A frame may come through both the ring and the socket, in either order."""
@@ -70,8 +92,8 @@ class Peer:
         return lost
 
     def greet(self, greeting: Greeting) -> None:
-        self.greeting = greeting
-        self.vigil.meet(greeting.identity)
+        self.greeting = msgspec.structs.replace(greeting, entries=[])
+        self._vigil.meet(greeting.identity)
 
     def park(self, frame: StepFrame) -> None:
         self._parked.append(frame)
@@ -96,9 +118,9 @@ class Peer:
             return True
         if self.ring is not None:
             return not self.ring.writer_is_alive()
-        if self.vigil.sees_process:
-            return not self.vigil.is_running()
-        return now - self.heard_at > (_SILENCE_SECONDS if self.greeting else _UNGREETED_SECONDS)
+        if self._vigil.sees_process:
+            return not self._vigil.is_running()
+        return now - self._heard_at > (_SILENCE_SECONDS if self.greeting else _UNGREETED_SECONDS)
 
     def acknowledge(self, sequence: int) -> None:
         if self.ring is not None:

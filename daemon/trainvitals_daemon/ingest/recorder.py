@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from trainvitals_daemon.archive.tail import Extent
 from trainvitals_daemon.archive.writer import AttemptWriter
 from trainvitals_daemon.detectors.diagnosis import RECENT_STEPS
 from trainvitals_daemon.merge.scalars import Row
@@ -14,25 +15,47 @@ STEPS_AROUND_INCIDENT = 5
 # An incident that never ends must not turn every later step into per-tensor rows.
 MAX_DETAILED_STEPS = 100
 _MAX_RANGES = 64
+_MAX_MISSING_LISTED = 1024
 _MAX_REMEMBERED = 1 << 16
 
 
 @dataclass(slots=True)
 class _Written:
     revision: int = -1
+    is_whole: bool = False
     # Which ranks and frames its per-tensor rows were made from; None if it has none.
     detail: int | None = None
     experts: int | None = None
 
 
 class Recorder:
-    def __init__(self, writer: AttemptWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: AttemptWriter, tail: dict[int, tuple[int, Extent]], forwards: bool) -> None:
+        """`tail` is what an earlier daemon wrote. One that `forwards` keeps only `steps` and `ranks`."""
+        self._writer, self._tail, self._forwards = writer, tail, forwards
         self._held: dict[int, tuple[MergedStep, float]] = {}
-        self._written: dict[int, _Written] = {}
+        self._written: dict[int, _Written] = {
+            step: _Written(revision, not extent.missing_ranks)
+            for step, (revision, extent) in sorted(tail.items())
+        }
         self._recent: deque[MergedStep] = deque(maxlen=RECENT_STEPS)
         self._detailed: deque[range] = deque(maxlen=_MAX_RANGES)
         self._newest = -1
+
+    def compare(self, merged: MergedStep) -> tuple[bool, bool]:
+        """Whether it is to be written; and if not, whether the archive then lacks something of it."""
+        if merged.step not in self._tail:
+            return True, False
+        new, old = Extent.of(self._row(merged)), self._tail[merged.step][1]
+        if new.improves_on(old):
+            del self._tail[merged.step]
+            return True, False
+        return False, not new.is_within(old)
+
+    def has_written(self, step: int) -> bool:
+        return step in self._written
+
+    def is_whole(self, step: int) -> bool:
+        return step in self._written and self._written[step].is_whole
 
     def add(self, merged: MergedStep, now: float) -> None:
         self._held[merged.step] = merged, self._held.get(merged.step, (merged, now))[1]
@@ -70,15 +93,19 @@ class Recorder:
             if force or step < self._newest or now - since >= _HOLD_SECONDS:
                 del self._held[step]
                 written = self._written.setdefault(step, _Written())
-                written.revision += 1
+                written.revision, written.is_whole = written.revision + 1, not merged.row["missing_ranks"]
                 # Detail first, so that a live reader who sees the step can rely on its tensors.
                 wanted = merged.is_periodic or any(step in steps for steps in self._detailed)
                 if wanted or written.detail is not None:
                     self._write_detail(merged)
-                if merged.table("experts") and written.experts != (sources := _sources(merged)):
+                if (
+                    merged.table("experts")
+                    and not self._forwards
+                    and written.experts != (sources := _sources(merged))
+                ):
                     written.experts = sources
                     self._write_table(merged, "experts", written.revision)
-                self._writer.write_rows("steps", step, [merged.row | {"revision": written.revision}])
+                self._writer.write_rows("steps", step, [self._row(merged) | {"revision": written.revision}])
                 if len(self._written) > _MAX_REMEMBERED:
                     self._written = dict(list(self._written.items())[_MAX_REMEMBERED // 2 :])
 
@@ -86,14 +113,24 @@ class Recorder:
         written = self._written.setdefault(merged.step, _Written(0))
         if written.detail != (sources := _sources(merged)):
             written.detail = sources
-            if merged.tensors is not None:
-                self._writer.write_tensors(merged.step, written.revision, merged.tensors)
-            if merged.unpooled is not None:
-                self._writer.write_micro_batches(merged.step, written.revision, merged.unpooled)
-            for table in {*merged.tables.copy(), *merged.recipes} - {"experts"}:
-                self._write_table(merged, table, written.revision)
+            if not self._forwards:
+                self._write_signals(merged, written.revision)
             rows = (rank.row() | {"revision": written.revision} for rank in merged.ranks)
             self._writer.write_rows("ranks", merged.step, rows)
+
+    def _write_signals(self, merged: MergedStep, revision: int) -> None:
+        if merged.tensors is not None:
+            self._writer.write_tensors(merged.step, revision, merged.tensors)
+        if merged.unpooled is not None:
+            self._writer.write_micro_batches(merged.step, revision, merged.unpooled)
+        for table in {*merged.tables.copy(), *merged.recipes} - {"experts"}:
+            self._write_table(merged, table, revision)
+
+    def _row(self, merged: MergedStep) -> Row:
+        """On a node of a large job, the list of all other ranks would be most of the archive."""
+        if not self._forwards:
+            return merged.row
+        return merged.row | {"missing_ranks": merged.row["missing_ranks"][:_MAX_MISSING_LISTED]}
 
     def _write_table(self, merged: MergedStep, table: str, revision: int) -> None:
         if rows := merged.table(table):
@@ -103,5 +140,9 @@ class Recorder:
 def _sources(merged: MergedStep) -> int:
     frames = (item.frame for rank in merged.ranks for item in rank.items)
     return hash(
-        tuple((it.process, it.sequence) for it in frames if it.entries or it.vectors or it.sample_ids)
+        tuple(
+            (it.process, it.sequence)
+            for it in frames
+            if it.entries or it.vectors or it.sample_ids or it.signals
+        )
     )

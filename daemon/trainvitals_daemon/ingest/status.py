@@ -4,7 +4,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from trainvitals.protocol import endpoint, frames
+from trainvitals.protocol import endpoint, frames, keys
 from trainvitals_daemon.errors import UserError
 
 
@@ -39,15 +39,23 @@ class Status(Struct):
     refusal: str | None = None
 
 
-def daemons(address: str) -> dict[str, Status]:
+def daemons(address: str, key_folder: str = "") -> dict[str, Status]:
     """Those that answer, by address. The default one also stands for each that `trainvitals run` started."""
     own = [f"ipc://{path}" for path in sorted(endpoint.private_folder().glob("run-*/daemon.sock"))]
     addresses = (address, *(own if address == endpoint.default_endpoint() else ()))
-    return {address: status for address in addresses if (status := ask(address, 2)) is not None}
+    return {
+        address: status
+        for address in addresses
+        if (status := ask(address, 2, key_folder=key_folder)) is not None
+    }
 
 
 def ask(
-    address: str, timeout_seconds: float, finished_ticket: str = "", request: frames.Request | None = None
+    address: str,
+    timeout_seconds: float,
+    finished_ticket: str = "",
+    request: frames.Request | None = None,
+    key_folder: str = "",
 ) -> Status | None:
     """None if no daemon answers."""
     path = endpoint.socket_path(address)
@@ -55,6 +63,7 @@ def ask(
         return None
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
+        keys.secure_client(socket, address, key_folder)
         socket.connect(address)
         socket.send(frames.encode(frames.Query(finished_ticket, request)))
         if not socket.poll(int(timeout_seconds * 1000)):

@@ -1,4 +1,4 @@
-"""The changes that an attempt's ranks are to make, at `trainvitals set`'s request or an incident's."""
+"""What an attempt's ranks are to hear: the changes that `set` or an incident asks for, and the incidents."""
 
 import math
 import time
@@ -10,19 +10,24 @@ import msgspec
 
 from trainvitals.protocol import settings
 from trainvitals.protocol.frames import Change, Greeting
-from trainvitals.protocol.selection import SETTABLE_KEYS
+from trainvitals.protocol.selection import SETTABLE_KEYS, Selection
 from trainvitals.protocol.spelling import plain_key
 from trainvitals_daemon.errors import UserError
 
 # A rank hears only when a step ends, and the daemon answers within about this long.
 _NOTICE_SECONDS = 0.5
 _NOTICE_STEPS = 2
-_MAX_CHANGES = 64
+_MAX_CHANGES, _MAX_LINES = 64, 8
 _DEEPER_STEPS, _DEEPEN_EVERY_STEPS = 5, 100
 
 
 class Steering:
-    def __init__(self) -> None:
+    def __init__(self, echoes: bool) -> None:
+        """With `echoes`, a rank on this node is to print each alert."""
+        self._echoes = echoes
+        self.incidents: list[dict[str, Any]] = []
+        self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
+        self._printed = 0
         self._changes: deque[Change] = deque(maxlen=_MAX_CHANGES)
         self.has_news = False
         self.newest_step = 0
@@ -38,18 +43,38 @@ class Steering:
         had_news, self.has_news = self.has_news, False
         return had_news
 
+    def say(self, line: str) -> None:
+        self._lines.append((_after(self._lines[-1][0] if self._lines else 0), line))
+
+    def take_lines(self) -> list[str]:
+        lines = [line for serial, line in self._lines if serial > self._printed and self._echoes]
+        self._printed = self._lines[-1][0] if self._lines else 0
+        return lines
+
+    def news(self) -> tuple[list[Change], list[dict[str, Any]], list[tuple[int, str]]]:
+        """For other nodes' daemons, which `follow` it."""
+        changes = [it for it in self._changes if it.settings or it.last_step >= self.newest_step]
+        return changes, self.incidents, list(self._lines)
+
+    def follow(
+        self, changes: list[Change], incidents: list[dict[str, Any]], lines: list[tuple[int, str]]
+    ) -> None:
+        if (changes, incidents, lines) != (list(self._changes), self.incidents, list(self._lines)):
+            self._changes, self._lines = deque(changes, _MAX_CHANGES), deque(lines, _MAX_LINES)
+            self.incidents, self.has_news = incidents, True
+
     def unheard(self, greeting: Greeting | None) -> list[Change]:
         return [change for change in self._changes if greeting and change.serial > greeting.heard]
 
-    def grant(self, values: dict[str, Any], first_step: int | None, greetings: Collection[Greeting]) -> int:
+    def grant(
+        self, values: dict[str, Any], first_step: int | None, current: Selection, fixed: Collection[str]
+    ) -> int:
         """Returns the first step of the change. Raises UserError."""
-        asked = {*values, *values.get("signals", ())}
-        for greeting in greetings:
-            unchanged = {key for key in values if getattr(greeting.selection, key) == values[key]}
-            if stuck := sorted(asked.intersection(greeting.fixed) - unchanged):
-                raise UserError(
-                    f"the job would have to recompile for {', '.join(stuck)}; give it at launch instead"
-                )
+        changed = {key for key in values if getattr(current, key) != values[key]}
+        if stuck := sorted({*changed, *values.get("signals", ())}.intersection(fixed)):
+            raise UserError(
+                f"the job would have to recompile for {', '.join(stuck)}; give it at launch instead"
+            )
         earliest = self.newest_step + _NOTICE_STEPS
         if first_step is not None and first_step < earliest:
             raise UserError(
@@ -69,10 +94,14 @@ class Steering:
         return range(first, first + _DEEPER_STEPS)
 
     def _announce(self, change: Change) -> None:
-        # The time, so that a restarted daemon's numbers go on rising.
-        serial = max(time.time_ns() // 1000, self._changes[-1].serial + 1 if self._changes else 0)
+        serial = _after(self._changes[-1].serial if self._changes else 0)
         self._changes.append(msgspec.structs.replace(change, serial=serial))
         self.has_news = True
+
+
+def _after(serial: int) -> int:
+    """The time, so that a restarted daemon's numbers go on rising."""
+    return max(time.time_ns() // 1000, serial + 1)
 
 
 def live_settings(given: Mapping[str, object]) -> dict[str, Any]:

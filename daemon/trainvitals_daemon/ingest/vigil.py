@@ -1,5 +1,6 @@
 """Watches one rank from outside: its ring's header, its process, and the moment at which it ends."""
 
+import math
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ class Vigil:
         self.sees_process = False
         self._activity: Activity | None = None
         self._still_since, self._cpu_seconds = now, 0.0
+        self._moved_at = -math.inf
         self._stopped_since: float | None = None
         self._sees_status = False
         # When the ring was let go, and the exit code if it could be read.
@@ -48,13 +50,15 @@ class Vigil:
         process = self._process() if self.sees_process else None
         is_stopped = process is not None and process.state == "T"
         self._stopped_since = (self._stopped_since or now) if is_stopped else None
+        if self._activity is not None and activity != self._activity:
+            self._moved_at = now
         if activity != self._activity or is_stopped:
             self._activity, self._still_since = activity, now
             self._cpu_seconds = process.cpu_seconds if process else 0.0
         still = now - self._still_since
         is_busy = process and process.cpu_seconds - self._cpu_seconds > _BUSY * still
         stopped = 0.0 if self._stopped_since is None else max(now - self._stopped_since, 1e-9)
-        return Presence(rank, activity, still, stopped, is_busy)
+        return Presence(rank, activity, still, stopped, is_busy, is_moving=now - self._moved_at < 1)
 
     def _ending(self, farewell: Farewell | None, now: float) -> Ending:
         if self._watcher is not None and farewell is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainvitals.protocol import frames, summary
 from trainvitals.protocol.summary import Floats, Indices, Mask
-from trainvitals_daemon.merge.index import SHARD, SHARDS, TENSOR, TensorIndex
+from trainvitals_daemon.merge.index import COLUMNS, SHARD, SHARDS, TENSOR, TensorIndex
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.merge.rescaling import Rescaling
 
@@ -34,12 +34,19 @@ def gather(
     was_rescaled = False
     rescaling = Rescaling([item for items in by_rank.values() for item in items])
     parts = [
-        Rows(np.empty((0, 4), np.int64), np.empty((0, summary.WIDTH)), np.empty(0, int), np.empty(0, bool))
+        Rows(
+            np.empty((0, COLUMNS), np.int64),
+            np.empty((0, summary.WIDTH)),
+            np.empty(0, int),
+            np.empty(0, bool),
+        )
     ]
     sums: dict[tuple[int, int], dict[int, tuple[RankFrame, frames.Summand, float | None]]] = defaultdict(dict)
     for items in by_rank.values():
+        parts += (_rows(item, 0, []) for item in items if item.is_carrier)
         first_part = len(parts)
-        for turn, item in enumerate(item for item in items if item.frame.entries or item.frame.summands):
+        own = (item for item in items if (item.frame.entries or item.frame.summands) and not item.is_carrier)
+        for turn, item in enumerate(own):
             corrections = []
             for read in item.frame.late_reads:
                 judgeable = all_present or not read.reduced_by_hand

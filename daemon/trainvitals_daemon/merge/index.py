@@ -8,6 +8,7 @@ import numpy as np
 from trainvitals.protocol.catalogue.signals import HISTOGRAM_PREFIX
 from trainvitals.protocol.frames import (
     MAX_ENTRIES,
+    MAX_NAME_LENGTH,
     NO_CYCLE,
     NO_STAGE,
     POOLED,
@@ -21,11 +22,12 @@ from trainvitals_daemon.text import printable
 
 PER_RANK_SIGNAL = "grad_local"
 _KEPT_BY_RANK = (PER_RANK_SIGNAL, HISTOGRAM_PREFIX + PER_RANK_SIGNAL, "collectives")
-MAX_TENSORS = 8 * MAX_ENTRIES
+MAX_TENSORS = 4 * MAX_ENTRIES
 MAX_SIGNALS = 64
 
-# The columns of what `register` returns.
-TENSOR, SHARD, SHARDS, MAYBE_SPLIT = range(4)
+# The columns of what `register` returns. SPAN is how many shards, from SHARD on, a row has merged.
+COLUMNS = 5
+TENSOR, SHARD, SHARDS, MAYBE_SPLIT, SPAN = range(COLUMNS)
 
 
 class TensorKey(NamedTuple):
@@ -38,6 +40,11 @@ class TensorKey(NamedTuple):
     position: Position = Position()
     sampled_from: int = 0
     micro_batch: int = POOLED
+
+    def entry(self) -> Entry:
+        """One that another index would give this key."""
+        where = (self.stage, self.rank or 0, 1, False, self.layer, self.position)
+        return Entry(self.signal, self.name, self.cycle, *where, self.sampled_from, self.micro_batch)
 
 
 class TensorIndex:
@@ -63,20 +70,23 @@ class TensorIndex:
 
     def register(self, entries: Sequence[Entry], place: Place) -> Indices:
         """A row per entry. Raises FrameError past the limits."""
-        self._stages.update(place.stages)
-        self._stage_count = place.stage_count
+        self.add_place(place)
         signals = {*self.signals, *(entry.signal for entry in entries)}
         if len(signals) > MAX_SIGNALS or len(self.keys) + 3 * len(entries) > MAX_TENSORS:
             raise FrameError(
                 "oversized", f"a run has at most {MAX_SIGNALS} signals and {MAX_TENSORS} tensors"
             )
-        rows = [(self._id_of(_key(item)), item.shard, item.shards, item.maybe_split) for item in entries]
+        rows = [(self._id_of(_key(item)), item.shard, item.shards, item.maybe_split, 1) for item in entries]
         if len(self._columns) > len(self.pool_of):
             columns = np.array(self._columns).T.copy()
             self.micro_batch_of, self.sampled_from, self.weight_of = columns[4:7]
             self.is_block_output = columns[7] > 0
             self.signal_of, self.layer_of, self.cycle_of, self.pool_of = columns[:4]
-        return np.array(rows, dtype=np.int64).reshape(-1, 4)
+        return np.array(rows, dtype=np.int64).reshape(-1, COLUMNS)
+
+    def add_place(self, place: Place) -> None:
+        self._stages.update(place.stages)
+        self._stage_count = place.stage_count
 
     @property
     def version(self) -> object:
@@ -128,6 +138,11 @@ class TensorIndex:
 def _key(entry: Entry) -> TensorKey:
     rank = entry.shard if entry.signal in _KEPT_BY_RANK else None
     stack, depth, part = entry.position
-    place = (printable(entry.layer), Position(printable(stack), depth, printable(part)))
+    place = (_shown(entry.layer), Position(_shown(stack), depth, _shown(part)))
     sample = (entry.sampled_from, entry.micro_batch)
-    return TensorKey(entry.signal, entry.stage, printable(entry.name), entry.cycle, rank, *place, *sample)
+    return TensorKey(entry.signal, entry.stage, _shown(entry.name), entry.cycle, rank, *place, *sample)
+
+
+def _shown(name: str) -> str:
+    """Escapes lengthen it, and it may have to travel again."""
+    return printable(name)[:MAX_NAME_LENGTH]

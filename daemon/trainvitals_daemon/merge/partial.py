@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from trainvitals.protocol.frames import Identity, Place, StepFrame
 from trainvitals.protocol.selection import Selection
 from trainvitals.protocol.summary import Floats, Indices
+
+# Process and sequence number, and whether it is the carrier that goes with that frame.
+FrameKey: TypeAlias = tuple[str, int, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,33 +24,50 @@ class RankFrame:
     selection: Selection = field(default_factory=Selection)
     # Its vectors, once they have been worked on.
     digested: list[Floats] = field(default_factory=list, compare=False)
+    # From another daemon: the frames whose tensors were merged into one carrier. They stand or fall together.
+    batch: frozenset[tuple[str, int]] | None = None
+    is_carrier: bool = False
 
     @property
     def rank(self) -> int:
         return self.identity.rank
 
+    @property
+    def key(self) -> FrameKey:
+        return self.frame.process, self.frame.sequence, self.is_carrier
+
 
 @dataclass(frozen=True)
 class PartialStep:
     step: int
-    # By process and sequence number.
-    frames: dict[tuple[str, int], RankFrame] = field(default_factory=dict)
+    frames: dict[FrameKey, RankFrame] = field(default_factory=dict)
 
     @classmethod
     def of(cls, frames: Iterable[RankFrame]) -> "PartialStep":
-        keyed = {(item.frame.process, item.frame.sequence): item for item in frames}
+        keyed = {item.key: item for item in frames}
         (step,) = {item.frame.step for item in keyed.values()}
         return cls(step, keyed)
 
     def __or__(self, other: "PartialStep") -> "PartialStep":
-        return PartialStep(self.step, self.frames | other.frames)
+        """Itself, if the other has nothing new. Of two batches that share a frame, only one can stand."""
+        own, new = self.frames, other.frames
+        if shared := [key for key in new if key in own]:
+            old, offered = (frozenset().union(*(it[key].batch or () for key in shared)) for it in (own, new))
+            if old < offered:
+                own = {key: item for key, item in own.items() if key[:2] not in offered}
+            else:
+                new = {key: item for key, item in new.items() if key not in own and key[:2] not in offered}
+        return PartialStep(self.step, own | new) if new else self
 
     def by_rank(self) -> dict[int, list[RankFrame]]:
         """Ranks ascending, and each rank's frames in the order sent."""
         ranks: dict[int, list[RankFrame]] = {}
-        for item in sorted(self.frames.values(), key=lambda item: (item.rank, item.frame.sequence)):
-            ranks.setdefault(item.rank, []).append(item)
+        for item in sorted(self.frames.values(), key=lambda item: (item.identity.rank, item.frame.sequence)):
+            ranks.setdefault(item.identity.rank, []).append(item)
         return ranks
+
+    def ranks(self) -> set[int]:
+        return {item.identity.rank for item in self.frames.values()}
 
     def size(self) -> int:
         """Roughly the bytes that it holds."""

@@ -30,6 +30,8 @@ class RankStep:
 
     @classmethod
     def of(cls, items: Sequence[RankFrame]) -> "RankStep":
+        if len(items) == 1 and not (frame := items[0].frame).logged:
+            return cls(items, frame.loss, False, frame.tokens, frame.seconds)
         loss, tokens = (_pooled(_logs(items, name)) for name in ("loss", "tokens"))
         return cls(
             items,
@@ -50,6 +52,8 @@ class RankStep:
     @property
     def phases(self) -> Phases | None:
         laps = [item.frame.phases for item in self.items if item.frame.skipped is not None]
+        if len(laps) == 1:
+            return laps[0]
         return Phases(*map(sum, zip(*filter(None, laps), strict=True))) if laps and all(laps) else None
 
     @property

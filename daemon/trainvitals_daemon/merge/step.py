@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,8 @@ class MergedStep:
     tables: dict[str, list[Row]] = field(default_factory=dict)
     # By table: for those that are worked out only if someone asks.
     recipes: dict[str, Callable[[], Iterable[Row]]] = field(default_factory=dict)
+    # For whatever its readers work out of it more than once.
+    memo: dict[str, Any] = field(default_factory=dict)
 
     def table(self, name: str) -> list[Row]:
         """The step's rows of one of the signals' tables."""
@@ -71,7 +74,11 @@ class MergedStep:
 def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int]) -> MergedStep:
     """Ranks outside `finished` may have more to send for this step, so they count as missing."""
     heard = partial.by_rank()
-    by_rank = {rank: items for rank, items in heard.items() if rank in finished} or heard
+    by_rank = {
+        rank: items
+        for rank, items in heard.items()
+        if rank in finished or any(it.frame.final for it in items)
+    } or heard
     world_size = next(iter(heard.values()))[0].identity.world_size
     all_present = len(by_rank) == world_size
     whole_signals = _taken_by_all(by_rank) if all_present else set()
@@ -81,13 +88,13 @@ def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int])
     tensors = merge_tensors(index, rows, whole_signals, notes)
     is_pooled = index.micro_batch_of[tensors.ids] == POOLED
     tensors, unpooled = (tensors, None) if is_pooled.all() else map(tensors.where, (is_pooled, ~is_pooled))
-    latest = [items[-1] for items in by_rank.values()]
-    ranks = [RankStep.of(items) for items in by_rank.values()]
+    ranks = [RankStep.of([item for item in items if not item.is_carrier]) for items in by_rank.values()]
+    latest = [rank.items[-1] for rank in ranks]
     covers_model = "grad" in whole_signals or _covers_model(latest)
     row = dict.fromkeys(TABLES["steps"]) | merge_scalars(ranks, all_present) | _norm(tensors, covers_model)
     row |= {
         "step": partial.step,
-        "missing_ranks": [rank for rank in range(world_size) if rank not in by_rank],
+        "missing_ranks": [] if all_present else [rank for rank in range(world_size) if rank not in by_rank],
     }
     selection = latest[0].selection
     vectors = gather_vectors(

@@ -7,13 +7,17 @@ import numpy as np
 
 from trainvitals.protocol import summary
 from trainvitals.protocol.frames import NO_STAGE
-from trainvitals.protocol.summary import ABS_SUM, COUNT, M2, MAX, MEAN, MIN, NONFINITE, Floats, Indices, Mask
+from trainvitals.protocol.summary import COUNT, M2, NONFINITE, Floats, Indices, Mask
 from trainvitals_daemon.merge.gather import Rows
-from trainvitals_daemon.merge.index import MAYBE_SPLIT, PER_RANK_SIGNAL, SHARD, SHARDS, TENSOR, TensorIndex
+from trainvitals_daemon.merge.index import (
+    PER_RANK_SIGNAL,
+    SHARDS,
+    SPAN,
+    TENSOR,
+    TensorIndex,
+)
+from trainvitals_daemon.merge.pieces import agree, arrange
 
-# Replicas computed apart may differ by a kernel's rounding. Copies of one all-reduce do not.
-_REPLICA_TOLERANCE = 1e-3
-_COPY_TOLERANCE = 1e-6
 # Undoing hand-written clipping rounds a little differently on each stage.
 _TIE_TOLERANCE = 1e-5
 _SMALLEST_TIE = 64
@@ -63,11 +67,7 @@ def merge_tensors(index: TensorIndex, rows: Rows, whole_signals: Collection[str]
     """`whole_signals` are those that every rank of the job took."""
     if not len(rows.records):
         return Tensors(index, rows.identity[:, TENSOR], rows.records, rows.doubtful)
-    piece = rows.identity[:, TENSOR] << 40 | rows.identity[:, SHARD] << 20 | rows.turn
-    order = np.argsort(piece, kind="stable")
-    identity, records = rows.identity.take(order, axis=0), rows.records.take(order, axis=0)
-    pieces = summary.run_starts(piece[order])
-    counted, conflicting = _count_replicas_once(records, identity[:, MAYBE_SPLIT] > 0, pieces)
+    order, identity, records, pieces, counted, conflicting = arrange(rows.identity, rows.records, rows.turn)
     tensors = summary.run_starts(identity[:, TENSOR])
     ids = identity[tensors, TENSOR]
 
@@ -76,7 +76,7 @@ def merge_tensors(index: TensorIndex, rows: Rows, whole_signals: Collection[str]
         key = index.keys[ids[conflicting.argmax()]]
         notes.add(DISAGREEMENT.format(signal=key.signal, name=key.name))
     needed = identity[tensors, SHARDS]
-    heard = np.diff(np.searchsorted(pieces, tensors), append=len(pieces))
+    heard = np.add.reduceat(identity[pieces, SPAN], np.searchsorted(pieces, tensors))
     whole = np.array([name in whole_signals or name == PER_RANK_SIGNAL for name in index.signals])
     known = whole[index.signal_of[ids]] | ((needed > 0) & (heard >= needed))
     known &= ~(conflicting | np.logical_or.reduceat(rows.doubtful[order], tensors))
@@ -85,43 +85,6 @@ def merge_tensors(index: TensorIndex, rows: Rows, whole_signals: Collection[str]
     merged = summary.merge_runs(records[counted], summary.run_starts(identity[counted, TENSOR]))
     result = Tensors(index, ids, merged, known & ~np.isnan(merged[:, COUNT]), bool(nonfinite))
     return _pool_cycles(_without_ties(result))
-
-
-def _count_replicas_once(records: Floats, maybe_split: Mask, pieces: Indices) -> tuple[Mask, Mask]:
-    """Which rows to merge, and which contradict the first row of their piece."""
-    counted = np.zeros(len(records), bool)
-    counted[pieces] = True
-    differs = np.zeros(len(records), bool)
-    if len(pieces) == len(records):
-        return counted, differs
-    sizes = np.diff(pieces, append=len(records))
-    first = np.repeat(records[pieces], sizes, axis=0)
-    if first.tobytes() != records.tobytes():
-        tolerance = np.where(maybe_split, _COPY_TOLERANCE, _REPLICA_TOLERANCE)
-        differs = (first.view(np.int64) != records.view(np.int64)).any(1) & ~_agree(first, records, tolerance)
-    split = np.repeat(np.logical_or.reduceat(differs, pieces), sizes) & maybe_split
-    if split.any():
-        # Pieces of a constant, such as a zero-initialised output, agree too. They follow their neighbours.
-        split |= maybe_split & (records[:, MIN] == records[:, MAX])
-    return counted | split, differs & ~maybe_split & ~np.isnan(records[:, COUNT])
-
-
-@np.errstate(all="ignore")
-def _agree(first: Floats, second: Floats, tolerance: Floats | float) -> Mask:
-    size = np.maximum(np.abs(first[:, MIN]), np.abs(first[:, MAX]))
-    typical = first[:, ABS_SUM] / first[:, COUNT]
-    scales: dict[int, Floats | int] = {
-        COUNT: 0,
-        NONFINITE: 0,
-        MEAN: typical,
-        M2: first[:, M2],
-        MIN: size,
-        MAX: size,
-    }
-    close = [
-        np.abs(first[:, field] - second[:, field]) <= tolerance * scale for field, scale in scales.items()
-    ]
-    return np.all(close, axis=0)  # type: ignore[no-any-return]
 
 
 def _without_ties(tensors: Tensors) -> Tensors:
@@ -133,7 +96,7 @@ def _without_ties(tensors: Tensors) -> Tensors:
     telling = gradients.where((gradients.records[:, M2] > 0) & (gradients.records[:, COUNT] >= _SMALLEST_TIE))
     order = np.argsort(telling.records[:, M2])
     ids, records = telling.ids[order], telling.records[order]
-    like_previous = np.append(False, _agree(records[1:], records[:-1], _TIE_TOLERANCE))
+    like_previous = np.append(False, agree(records[1:], records[:-1], _TIE_TOLERANCE))
     copies = set()
     for group in np.split(ids, np.flatnonzero(~like_previous)) if like_previous.any() else ():
         members = sorted((keys[tensor].stage, keys[tensor].name) for tensor in group)

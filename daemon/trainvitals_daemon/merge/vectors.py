@@ -18,7 +18,7 @@ class Heard(NamedTuple):
     known: bool
 
 
-class _Said(NamedTuple):
+class Said(NamedTuple):
     shards: int
     maybe_split: bool
     vectors: list[Floats]
@@ -32,19 +32,37 @@ def gather_vectors(
     left_out: Collection[str],
 ) -> dict[int, Heard]:
     """By tensor. A signal in `digests` has each vector replaced by what that makes of it."""
-    # By tensor, shard and rank.
-    said: dict[int, dict[int, dict[int, _Said]]] = defaultdict(lambda: defaultdict(dict))
-    for rank, items in by_rank.items():
-        for item in items:
-            for (tensor, shard, shards, maybe_split), values in _vectors_of(item, index, digests):
-                own = said[tensor][shard].setdefault(rank, _Said(shards, bool(maybe_split), [])).vectors
-                # Of a parameter that two optimizers share, only the last reading stands.
-                own[0 if shards else len(own) :] = [values]
     return {
         tensor: _joined(by_shard, is_whole(index.keys[tensor].signal))
-        for tensor, by_shard in sorted(said.items())
+        for tensor, by_shard in sorted(collect(index, by_rank, digests).items())
         if index.keys[tensor].signal not in left_out
     }
+
+
+def collect(
+    index: TensorIndex,
+    by_rank: Mapping[int, Sequence[RankFrame]],
+    digests: Mapping[str, Callable[[Floats], Floats]],
+) -> dict[int, dict[int, dict[int, Said]]]:
+    """By tensor, shard and rank."""
+    said: dict[int, dict[int, dict[int, Said]]] = defaultdict(lambda: defaultdict(dict))
+    for rank, items in by_rank.items():
+        for item in (item for item in items if item.frame.vectors):
+            for (tensor, shard, shards, maybe_split, _), values in _vectors_of(item, index, digests):
+                own = said[tensor][shard].setdefault(rank, Said(shards, bool(maybe_split), [])).vectors
+                # Of a parameter that two optimizers share, only the last reading stands.
+                own[0 if shards else len(own) :] = [values]
+    return said
+
+
+def distinct(by_rank: dict[int, Said]) -> tuple[list[Floats], bool]:
+    """One shard's vectors with copies left out, and whether its ranks agree or hold a piece each."""
+    first, *others = by_rank.values()
+    are_copies = all(_same(first.vectors, other.vectors) for other in others)
+    is_split = first.maybe_split and not are_copies
+    return [
+        it for said in (first, *(others if is_split else ())) for it in said.vectors
+    ], are_copies or is_split
 
 
 def _vectors_of(
@@ -59,15 +77,13 @@ def _vectors_of(
     return zip(identities, item.digested, strict=True)
 
 
-def _joined(by_shard: dict[int, dict[int, _Said]], is_whole: bool) -> Heard:
-    vectors, agree = [], True
-    for _, by_rank in sorted(by_shard.items()):
-        first, *others = by_rank.values()
-        are_copies = all(_same(first.vectors, other.vectors) for other in others)
-        is_split = first.maybe_split and not are_copies
-        vectors += [values for said in (first, *(others if is_split else ())) for values in said.vectors]
-        agree &= are_copies or is_split
-    return Heard(vectors, agree and (len(by_shard) >= first.shards if first.shards else is_whole))
+def _joined(by_shard: dict[int, dict[int, Said]], is_whole: bool) -> Heard:
+    shards = [distinct(by_rank) for _, by_rank in sorted(by_shard.items())]
+    needed = next(iter(next(iter(by_shard.values())).values())).shards
+    is_covered = len(by_shard) >= needed if needed else is_whole
+    return Heard(
+        [it for vectors, _ in shards for it in vectors], is_covered and all(agree for _, agree in shards)
+    )
 
 
 def _same(first: list[Floats], second: list[Floats]) -> bool:

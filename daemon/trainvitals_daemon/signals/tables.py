@@ -38,6 +38,11 @@ def table_of(signal: str) -> str:
     return "histograms" if signal.startswith(HISTOGRAM_PREFIX) else signal
 
 
+def is_additive(signal: str) -> bool:
+    """Whether its figures depend only on the sum of the vectors."""
+    return table_of(signal) in ("experts", "histograms")
+
+
 @np.errstate(all="ignore")
 def rows_by_table(
     index: TensorIndex, heard: Mapping[int, Heard], selection: Selection

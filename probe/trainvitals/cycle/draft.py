@@ -148,7 +148,9 @@ class Draft:
             for threshold, norm, shard, shards in self.clips
         ]
         frame.logged = self._logged_totals()
-        frame.sample_ids = [item for ids in self.sample_ids for item in ids.value.tolist()]
+        frame.sample_ids = [item for ids in self.sample_ids for item in ids.value.tolist()][
+            : frames.MAX_SAMPLE_IDS
+        ]
         frame.summands = [frames.Summand(*term[:3], _packed(term.result)) for term in self.terms]
         for entries, witnesses, *by_hand in self.late_reads:
             packed = [frames.Witness(entry, _packed(old), _packed(new)) for entry, old, new in witnesses]

@@ -1,6 +1,6 @@
 """The messages between a rank and its daemon: msgpack around packed arrays, behind a version."""
 
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,10 +17,15 @@ MAX_NAME_LENGTH = 256
 MAX_STEP = (1 << 53) - 1
 MAX_LOGGED_NAMES = 1024
 MAX_VALUES = 1 << 16
+MAX_SAMPLE_IDS = 1 << 18
 
 NO_CYCLE = -1
 NO_STAGE = -1
 POOLED = -1
+
+_T = TypeVar("_T")
+# Lists are limited before their items are made, so that a frame cannot unfold to many times its size.
+_FEW, _MANY = Meta(max_length=1024), Meta(max_length=MAX_ENTRIES)
 
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
@@ -87,6 +92,8 @@ class Identity(Struct, frozen=True):
     numbered_from: Natural = 0
     # Set by `trainvitals run`, so that it can tell its own ranks on a shared daemon.
     ticket: Name = ""
+    # The daemon puts in what the kernel says, unless the rank has shown a key.
+    uid: Annotated[int, Meta(ge=-1, lt=1 << 32)] = -1
 
 
 class Place(Struct, frozen=True):
@@ -95,7 +102,7 @@ class Place(Struct, frozen=True):
     # Ranks that are fed the same samples share it.
     data_index: Rank = 0
     data_ranks: RankCount = 1
-    stages: tuple[Stage, ...] = (NO_STAGE,)
+    stages: Annotated[tuple[Stage, ...], _FEW] = (NO_STAGE,)
     stage_count: RankCount = 1
     # Whether every rank of a stage is known to hold a part of the same parameters.
     uniform: bool = True
@@ -110,13 +117,13 @@ class Greeting(Struct, tag=True):
     identity: Identity
     place: Place
     entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
-    notes: list[str] = []
-    failed_parts: list[Name] = []
+    notes: Annotated[list[str], _FEW] = []
+    failed_parts: Annotated[list[Name], _FEW] = []
     selection: Selection = Selection()
     # The serial number of the last Change heard.
     heard: Natural = 0
     # The signals that cannot be turned on, and the settings that cannot change, without recompiling.
-    fixed: list[Name] = []
+    fixed: Annotated[list[Name], _FEW] = []
 
 
 class Rate(NamedTuple):
@@ -136,7 +143,7 @@ class Clip(NamedTuple):
 
 
 class Logged(NamedTuple):
-    total: float | list[float]
+    total: float | Annotated[list[float], Meta(max_length=MAX_VALUES)]
     calls: Annotated[int, Meta(ge=1, le=MAX_STEP)]
 
 
@@ -161,7 +168,7 @@ class LateRead(NamedTuple):
     """Gradients that could be read only at the optimizer, after any hand-written clipping."""
 
     entries: bytes
-    witnesses: list[Witness]
+    witnesses: Annotated[list[Witness], Meta(max_length=64)]
     reduced_by_hand: bool
     # Gradients were cleared between backward calls, so they need not resemble the last one's.
     assembled_by_hand: bool = False
@@ -170,7 +177,7 @@ class LateRead(NamedTuple):
 class Vector(NamedTuple):
     """What a signal has to say of one entry, where a record cannot hold it."""
 
-    entry: EntryId
+    entry: Natural
     values: bytes
     # Packed as float32.
     single: bool = False
@@ -202,7 +209,7 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     entries: bytes = b""
     records: bytes = b""
     # The signals that were taken in full.
-    signals: list[SignalName] = []
+    signals: Annotated[list[SignalName], _FEW] = []
     # By entry, in a step of several forwards: the first that was not finite, else the largest; or -1.
     micro_batches: bytes = b""
     loss: float | None = None
@@ -212,13 +219,13 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     skipped: bool | None = None
     # Which optimizer sets the pace. Another one means another phase of training.
     lead: Natural | None = None
-    rates: list[Rate] = []
-    clips: list[Clip] = []
+    rates: Annotated[list[Rate], _MANY] = []
+    clips: Annotated[list[Clip], _FEW] = []
     logged: Annotated[dict[Name, Logged], Meta(max_length=MAX_LOGGED_NAMES)] = {}
-    sample_ids: list[int | str] = []
-    summands: list[Summand] = []
-    late_reads: list[LateRead] = []
-    vectors: list[Vector] = []
+    sample_ids: Annotated[list[int | str], Meta(max_length=MAX_SAMPLE_IDS)] = []
+    summands: Annotated[list[Summand], _MANY] = []
+    late_reads: Annotated[list[LateRead], _FEW] = []
+    vectors: Annotated[list[Vector], _MANY] = []
     phases: Phases | None = None
     # The compiler ran, so the times say little.
     compiled: bool = False
@@ -233,9 +240,9 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     def size(self) -> int:
         """Roughly the bytes that it holds in memory."""
         packed: list[Summand | Vector] = [*self.summands, *self.vectors]
-        return (
-            2048 + len(self.records) + len(self.fingerprints) + sum(200 + len(item.values) for item in packed)
-        )
+        listed = len(self.sample_ids) + sum(int(np.size(it.total)) for it in self.logged.values())
+        arrays = len(self.records) + 3 * len(self.fingerprints) + sum(200 + len(it.values) for it in packed)
+        return 2048 + 64 * listed + arrays
 
 
 class Farewell(Struct, tag=True):
@@ -266,7 +273,7 @@ class Request(Struct, frozen=True):
 
     run: str
     first_step: Natural | None
-    settings: dict[str, Any]
+    settings: Annotated[dict[Name, Annotated[str, Meta(max_length=MAX_VALUES)]], _FEW]
 
 
 class Query(Struct, tag=True):
@@ -290,8 +297,10 @@ class Directions(Struct, tag=True):
 
 
 Frame: TypeAlias = Greeting | StepFrame | Farewell
-Message: TypeAlias = Frame | Pointer | Query | Directions
-Refusal: TypeAlias = Literal["malformed", "oversized", "unknown_version"]
+Message: TypeAlias = Frame | Pointer | Query
+Refusal: TypeAlias = Literal[
+    "malformed", "oversized", "unknown_version", "over_limit", "forbidden", "unknown_key"
+]
 
 
 class FrameError(ValueError):
@@ -302,29 +311,40 @@ class FrameError(ValueError):
 
 _encoder = msgspec.msgpack.Encoder()
 _envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
-_body: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+_directions = msgspec.msgpack.Decoder(Directions)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Struct) -> bytes:
     return _encoder.encode((VERSION, message))
 
 
 def decode(data: bytes | memoryview) -> Message:
-    """Raises FrameError for anything but a well-formed message of this version."""
-    if len(data) > MAX_FRAME_BYTES:
-        raise FrameError("oversized", f"{len(data)} bytes, over the limit of {MAX_FRAME_BYTES}")
-    try:
-        version, body = _envelope.decode(data)
-        message = _body.decode(body) if version == VERSION else None
-        if isinstance(message, StepFrame):
-            _check_arrays(message)
-    except (ValueError, RecursionError) as error:
-        raise FrameError("malformed", str(error)) from error
-    if message is None:
-        raise FrameError("unknown_version", f"version {version}, where this release speaks {VERSION}")
+    """Raises FrameError for anything but a well-formed message to a daemon, of this version."""
+    message = decode_with(_messages, data, MAX_FRAME_BYTES)
+    if isinstance(message, StepFrame):
+        check_arrays(message)
     if isinstance(message, Greeting) and message.identity.rank >= message.identity.world_size:
         raise FrameError("malformed", "a rank outside its world")
     return message
+
+
+def decode_directions(data: bytes) -> Directions:
+    return decode_with(_directions, data, MAX_FRAME_BYTES)
+
+
+def decode_with(
+    decoder: "msgspec.msgpack.Decoder[_T]", data: bytes | memoryview | msgspec.Raw, limit: int
+) -> _T:
+    if len(data) > limit:
+        raise FrameError("oversized", f"{len(data)} bytes, over the limit of {limit}")
+    try:
+        version, body = _envelope.decode(data)
+        if version == VERSION:
+            return decoder.decode(body)
+    except (ValueError, RecursionError) as error:
+        raise FrameError("malformed", str(error)) from error
+    raise FrameError("unknown_version", f"version {version}, where this release speaks {VERSION}")
 
 
 def entry_ids(packed: bytes) -> summary.Indices:
@@ -345,25 +365,30 @@ def pack_floats(values: summary.Floats) -> bytes:
 
 def entries_needed(frame: StepFrame) -> int:
     """How long a manifest must be to explain this frame."""
-    ids = [int(entry_ids(packed).max(initial=-1)) for packed in (frame.entries, frame.fingerprinted)]
+    ids = [
+        int(np.frombuffer(packed, "<u4").max()) if packed else -1
+        for packed in (frame.entries, frame.fingerprinted)
+    ]
     ids += [summand.entry for summand in frame.summands]
     ids += [vector.entry for vector in frame.vectors]
     ids += [witness.entry for read in frame.late_reads for witness in read.witnesses]
     return 1 + max(ids)
 
 
-def _check_arrays(frame: StepFrame) -> None:
-    if len(floats(frame.records)) != len(entry_ids(frame.entries)) * summary.WIDTH:
-        raise ValueError("entries and records differ in number")
-    if len(floats(frame.fingerprints)) != len(entry_ids(frame.fingerprinted)):
-        raise ValueError("entries and fingerprints differ in number")
-    if len(frame.micro_batches) not in (0, len(frame.entries)):
-        raise ValueError("entries and micro-batches differ in number")
-    for summand in frame.summands:
-        floats(summand.values)
-    if any(len(vector.values) % (4 if vector.single else 8) for vector in frame.vectors):
-        raise ValueError("a vector ends within a number")
-    for read in frame.late_reads:
-        entry_ids(read.entries)
-        if any(len(floats(witness.before)) != len(floats(witness.after)) for witness in read.witnesses):
-            raise ValueError("a witness changes length")
+def check_arrays(frame: StepFrame) -> None:
+    """Raises FrameError unless their lengths fit each other. An entry id has 4 bytes, and a float 8."""
+    entries, fingerprinted = len(frame.entries), len(frame.fingerprinted)
+    witnesses = [witness for read in frame.late_reads for witness in read.witnesses]
+    misfit = (
+        len(frame.records) != 2 * summary.WIDTH * entries
+        or len(frame.fingerprints) != 2 * fingerprinted
+        or len(frame.micro_batches) not in (0, entries)
+        or any(
+            length % 4 for length in (entries, fingerprinted, *(len(it.entries) for it in frame.late_reads))
+        )
+        or any(len(it.values) % (4 if it.single else 8) for it in frame.vectors)
+        or any(len(it.values) % 8 for it in frame.summands)
+        or any(len(it.before) % 8 or len(it.before) != len(it.after) for it in witnesses)
+    )
+    if misfit:
+        raise FrameError("malformed", "its arrays do not fit each other")

@@ -17,8 +17,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
+import numpy as np
+
+from trainvitals.protocol.frames import MAX_FRAME_BYTES
+
 _MAGIC = b"TVRING01"
 _HEADER_BYTES = 64
+_MAX_CAPACITY = 1 << 32
+# For one call, so that a ring full of rubbish cannot hold the daemon up.
+_SEARCH_BYTES, _MAX_SEARCHES = 1 << 16, 128
 _WORD = struct.Struct("<Q")
 _CAPACITY_AT, _OLDEST_AT, _END_AT, _STEP_AT, _ARCHIVED_AT = 8, 16, 24, 32, 48
 _RECORD = struct.Struct("<QII")  # position, length, CRC-32
@@ -91,6 +98,14 @@ class RingWriter:
         os.pwrite(self._descriptor, _WORD.pack(self.end), _END_AT)
         return True
 
+    def share_with(self, uid: int) -> None:
+        """Lets one other user open it, through an access list. A group would admit the other trainers."""
+        if uid not in (0, os.geteuid()):
+            # Linux's entries for the owner, a named user, the group, the mask and the rest.
+            entries = ((1, 6, -1), (2, 6, uid), (4, 0, -1), (16, 6, -1), (32, 0, -1))
+            packed = b"".join(struct.pack("<HHI", tag, rights, who % 2**32) for tag, rights, who in entries)
+            os.setxattr(self._descriptor, "system.posix_acl_access", struct.pack("<I", 2) + packed)
+
     def mark(self, activity: Activity) -> None:
         step, phase, *states, beats = activity
         os.pwrite(
@@ -116,16 +131,20 @@ class RingReader:
         self._position = 0
         self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         status = os.fstat(self._descriptor)
-        is_ring = stat.S_ISREG(status.st_mode) and os.pread(self._descriptor, len(_MAGIC), 0) == _MAGIC
+        self.owner = status.st_uid
+        # A second name would be a link to a file from elsewhere.
+        is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        is_ring = is_plain and os.pread(self._descriptor, len(_MAGIC), 0) == _MAGIC
         self._capacity = self._word(_CAPACITY_AT) if is_ring else 0
-        if not 0 < self._capacity <= status.st_size - _HEADER_BYTES:
+        if not _RECORD.size < self._capacity <= min(status.st_size - _HEADER_BYTES, _MAX_CAPACITY):
             self.close()
             raise OSError(f"{path} is not a ring")
 
     def read(self) -> Iterator[bytes]:
         """The payloads written since the last call, less any that were overwritten."""
         end = self._word(_END_AT)
-        while self._position < end:
+        self._position, searches = max(self._position, end - self._capacity), 0
+        while self._position < end and searches < _MAX_SEARCHES:
             payload = self._record_at(self._position)
             if payload is not None:
                 self._position += _RECORD.size + len(payload)
@@ -133,7 +152,7 @@ class RingReader:
             elif (oldest := self._word(_OLDEST_AT)) > self._position:
                 self._position = oldest
             else:
-                return
+                self._position, searches = self._next_header(end), searches + 1
 
     @property
     def activity(self) -> Activity:
@@ -178,12 +197,22 @@ class RingReader:
     def _word(self, offset: int) -> int:
         return int.from_bytes(os.pread(self._descriptor, _WORD.size, offset), "little")
 
+    def _next_header(self, end: int) -> int:
+        """After damage, such as a truncation. A record begins with its own position."""
+        start = self._position + 1
+        data = self._read(start, min(end - start, _SEARCH_BYTES))
+        if (count := len(data) - _WORD.size + 1) <= 0:
+            return end
+        words = np.ndarray((count,), "<u8", data, strides=(1,))
+        found = np.flatnonzero(words - np.uint64(start) == np.arange(count, dtype=np.uint64))
+        return start + int(found[0] if len(found) else count)
+
     def _record_at(self, position: int) -> bytes | None:
         header = self._read(position, _RECORD.size)
         if len(header) < _RECORD.size:
             return None
         written_at, length, checksum = _RECORD.unpack(header)
-        if written_at != position or not 0 < length <= self._capacity // 4:
+        if written_at != position or not 0 < length <= min(self._capacity // 4, MAX_FRAME_BYTES):
             return None
         payload = self._read(position + _RECORD.size, length)
         return payload if zlib.crc32(payload) == checksum else None

@@ -36,9 +36,10 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     interval: Annotated[
         int, _about("Periodic signals and per-tensor rows come on steps divisible by it.", ge=1, le=10**9)
     ] = 10
-    signals: Annotated[tuple[str, ...], _about("A list, which may hold `default`; or `all`.")] = (
-        DEFAULT_SIGNALS
-    )
+    signals: Annotated[
+        tuple[str, ...],
+        _about("A list, which may hold `default`; or `all`, or `none`.", max_length=_MAX_GLOBS),
+    ] = DEFAULT_SIGNALS
     targets: Annotated[
         Globs, _globs("Globs of the modules that the activation signals read. `default` is blocks and parts.")
     ] = (DEFAULT,)
@@ -47,7 +48,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     ] = ("*",)
     ranks: Annotated[
         tuple[Annotated[int, Meta(ge=0)], ...],
-        _about("The ranks that take signals, such as `0,4-7`. Empty is all."),
+        _about("The ranks that take signals, such as `0,4-7`. Empty is all.", max_length=1 << 17),
     ] = ()
     first_step: Annotated[int, _about("The first step that takes signals.", ge=0, le=LAST_STEP)] = 0
     last_step: Annotated[int, _about("The last step that takes signals; 0 is none.", ge=0, le=LAST_STEP)] = 0
@@ -58,7 +59,8 @@ class Selection(Struct, frozen=True, omit_defaults=True):
         float, _about("A magnitude up to this counts in `zeros`. It costs a second pass.", ge=0, le=1e30)
     ] = 0.0
     histograms: Annotated[
-        tuple[Bins, ...], _about("For the signal `histograms`: a list of `SIGNAL:LOW:HIGH[:BINS]`.")
+        tuple[Bins, ...],
+        _about("For the signal `histograms`: a list of `SIGNAL:LOW:HIGH[:BINS]`.", max_length=_MAX_GLOBS),
     ] = tuple(Bins(name, -1.0, 1.0) for name in ADAM_QUOTIENTS)
     softplus: Annotated[Globs, _globs("Globs of the `scalars` to show after a softplus too.")] = ()
     sigmoid: Annotated[Globs, _globs("Globs of the `scalars` to show after a sigmoid too.")] = ()

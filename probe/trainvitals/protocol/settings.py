@@ -223,7 +223,7 @@ def _histograms(all_bins: tuple[Bins, ...]) -> tuple[Bins, ...]:
 
 
 def _signals(names: tuple[str, ...]) -> tuple[str, ...]:
-    sets = {"all": tuple(SIGNALS), DEFAULT: DEFAULT_SIGNALS}
+    sets = {"all": tuple(SIGNALS), "none": (), DEFAULT: DEFAULT_SIGNALS}
     expanded = dict.fromkeys(each for name in map(plain_key, names) for each in sets.get(name, (name,)))
     for name in expanded:
         if name not in SIGNALS:

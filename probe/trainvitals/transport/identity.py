@@ -47,6 +47,7 @@ def identify(settings: Settings, step_source: StepSource, rollbacks: int) -> Ide
         joined=time.time(),
         interval=settings.interval,
         step_source=step_source,
+        uid=os.geteuid(),
         ticket=os.environ.get(TICKET_VARIABLE, ""),
     )
 

@@ -1,6 +1,7 @@
 """A rank's connection: every frame goes into the ring, and ZeroMQ carries it or a pointer to it."""
 
 import contextlib
+import shutil
 import time
 from pathlib import Path
 from typing import Any, cast
@@ -8,18 +9,23 @@ from typing import Any, cast
 import zmq
 
 from trainvitals import notices
-from trainvitals.protocol import endpoint, frames
+from trainvitals.protocol import endpoint, frames, keys
 from trainvitals.protocol.ring import RingReader, RingWriter, ring_path, rings_beside
 
 _QUEUE_BYTES = 16 << 20
 _READABLE = int(zmq.POLLIN)
-_ORPHANS_KEPT = 8
+_FEWEST_ORPHANS, _MOST_ORPHANS = 8, 64
 _EXIT_WAIT_SECONDS = 1.0
 _LINGER_MILLISECONDS = 100
 
+# If the garbage collector met a context and its open socket together, it would wait for ever.
+_unclosed: "set[zmq.Socket[bytes]]" = set()
+
 
 class Link:
-    def __init__(self, address: str, process: str, ring_bytes: int, frame_bytes: int) -> None:
+    def __init__(
+        self, address: str, process: str, ring_bytes: int, frame_bytes: int, key_folder: str = ""
+    ) -> None:
         """`frame_bytes` is a typical frame's size, which bounds the queue's memory."""
         self._pointer = frames.encode(frames.Pointer(process))
         self._answered = self._daemon_reads_ring = self._dismissed = False
@@ -33,8 +39,10 @@ class Link:
         self.incidents: list[dict[str, Any]] = []
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
+        _unclosed.add(self._socket)
         self._socket.sndhwm = min(max(_QUEUE_BYTES // frame_bytes, 8), 1000)
         self._socket.linger = 0
+        keys.secure_client(self._socket, address, key_folder)
         self._socket.connect(address)
 
     def needs_greeting(self) -> bool:
@@ -77,7 +85,11 @@ class Link:
         while patient and not self.can_close():
             self._socket.poll(20)
         self._socket.close(linger=_LINGER_MILLISECONDS * patient)
+        _unclosed.discard(self._socket)
         self._context.term()
+        if self.ring is not None and self._dismissed and not self._daemon_reads_ring:
+            # No daemon would ever remove it.
+            self.ring.path.unlink(missing_ok=True)
         self.abandon()
 
     def abandon(self) -> None:
@@ -89,36 +101,39 @@ class Link:
     def listen(self) -> None:
         while cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
             with contextlib.suppress(frames.FrameError):
-                directions = frames.decode(self._socket.recv(zmq.DONTWAIT))
-                if isinstance(directions, frames.Directions):
-                    self._answered, self._daemon_reads_ring = True, directions.reads_ring
-                    self._dismissed = directions.heard_farewell
-                    self._changes = directions.changes or self._changes
-                    self.incidents = directions.incidents
-                    for line in directions.lines:
-                        notices.say(line)
-                    if directions.needs_greeting:
-                        self._greeted_at = None
+                directions = frames.decode_directions(self._socket.recv(zmq.DONTWAIT))
+                self._answered, self._daemon_reads_ring = True, directions.reads_ring
+                self._dismissed, self.incidents = directions.heard_farewell, directions.incidents
+                self._changes = directions.changes or self._changes
+                for line in directions.lines:
+                    notices.say(line)
+                if directions.needs_greeting:
+                    self._greeted_at = None
 
 
 def _open_ring(socket: Path, process: str, ring_bytes: int) -> RingWriter | None:
     if not ring_bytes:
         return None
-    _remove_old_orphans(socket)
+    _remove_old_orphans(socket, ring_bytes)
     try:
-        return RingWriter(ring_path(socket, process), ring_bytes)
+        ring = RingWriter(ring_path(socket, process), ring_bytes)
     except OSError as error:
         notices.note(f"no ring in {socket.parent} ({error.strerror}); using the socket alone.")
         return None
+    # If that fails, the daemon cannot open it and asks for whole frames.
+    with contextlib.suppress(OSError):
+        ring.share_with((socket if socket.exists() else socket.parent).stat().st_uid)
+    return ring
 
 
-def _remove_old_orphans(socket: Path) -> None:
-    """Rings of ended ranks wait for a daemon. Without one they would fill shared memory."""
+def _remove_old_orphans(socket: Path, ring_bytes: int) -> None:
+    """Rings of ended ranks wait for a daemon. Without one they get an eighth of shared memory."""
     orphans = []
     for path in rings_beside(socket).values():
         with contextlib.suppress(OSError), contextlib.closing(RingReader(path)) as ring:
             if not ring.writer_is_alive():
                 orphans.append((path.stat().st_mtime, path))
-    for _, path in sorted(orphans)[:-_ORPHANS_KEPT]:
+    room = shutil.disk_usage(socket.parent).total // 8 // ring_bytes
+    for _, path in sorted(orphans)[: -min(max(room, _FEWEST_ORPHANS), _MOST_ORPHANS)]:
         with contextlib.suppress(OSError):
             path.unlink()

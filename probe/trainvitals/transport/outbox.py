@@ -124,7 +124,9 @@ class Outbox:
         if self._link is None:
             ring_bytes = self._settings.ring_megabytes << 20
             frame_bytes = 1024 + 2 * len(entries) * summary.WIDTH * 8
-            self._link = Link(self._settings.endpoint, self._process, ring_bytes, frame_bytes)
+            self._link = Link(
+                self._settings.endpoint, self._process, ring_bytes, frame_bytes, self._settings.keys
+            )
         contents = (len(entries), len(notices.notes), self._identity, self._standing)
         if self._link.needs_greeting() or contents != self._greeted_with:
             self._greeted_with = contents

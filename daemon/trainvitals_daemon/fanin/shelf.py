@@ -1,0 +1,37 @@
+"""Where a root keeps the steps that still lack a node, however long that stays away."""
+
+from trainvitals.protocol import frames
+from trainvitals_daemon.fanin.messages import Parcel, decode_cargo
+from trainvitals_daemon.fanin.parcels import Packer
+from trainvitals_daemon.fanin.store import Store
+from trainvitals_daemon.merge.partial import PartialStep
+
+
+class Shelf:
+    def __init__(self, store: Store, attempt_label: str, packer: Packer) -> None:
+        self._store, self._label, self._packer = store, f"{attempt_label}:", packer
+        labels = ((label, number) for number, (label, _) in store.index.items())
+        self._numbers = {
+            int(it.rpartition(":")[2]): number for it, number in labels if it.startswith(self._label)
+        }
+
+    def put(self, partial: PartialStep) -> None:
+        data = frames.encode(self._packer.pack(list(partial.frames.values())))
+        number = self._store.put(data, f"{self._label}{partial.step}")
+        self.discard(partial.step)
+        self._numbers[partial.step] = number
+        while (oldest := next(iter(self._numbers))) != partial.step and self._numbers[
+            oldest
+        ] not in self._store.index:
+            del self._numbers[oldest]
+
+    def get(self, step: int) -> PartialStep | None:
+        if self._numbers.get(step) not in self._store.index:
+            return None
+        parcel = decode_cargo(self._store.get(self._numbers[step]))
+        assert isinstance(parcel, Parcel)
+        return self._packer.unpack(parcel)
+
+    def discard(self, step: int) -> None:
+        if (number := self._numbers.pop(step, 0)) in self._store.index:
+            self._store.remove(number)
