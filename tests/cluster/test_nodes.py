@@ -44,10 +44,8 @@ def test_root_has_the_whole_job_and_pages_once_while_nodes_are_partial(folder):
         train(ranks, range(1, 21), spike_at=20)
         eventually(lambda: ranks[1].link.listen() or ranks[1].link.incidents)
 
-        assert (cluster.root.metric("grad_norm", scope="job"), cluster.root.metric("nodes_connected")) == (
-            1e4,
-            2,
-        )
+        assert cluster.root.metric("grad_norm", scope="job") == 1e4
+        eventually(lambda: cluster.root.metric("nodes_connected") == 2)
         assert (node.metric("partial_grad_norm", scope="node"), node.metric("grad_norm")) == (
             pytest.approx(5e3 * math.sqrt(2)),
             None,
@@ -89,8 +87,8 @@ def test_root_catches_up_after_a_partition(folder, killed):
         (attempt,) = finish(cluster, ranks)
 
         assert_whole(cluster, range(1, 211))
-        (tensors,) = cluster.root.run("job").chunks("tensors")
-        assert tensors["count"].to_list() == [8] * 2 * 210
+        chunks = cluster.root.run("job").chunks("tensors")
+        assert [count for chunk in chunks for count in chunk["count"]] == [8] * 2 * 210
         assert (attempt.frames_lost, cluster.root.run("job").rows("alerts")) == (0, [])
         eventually(lambda: cluster.root.metric("backlog_bytes") == 0)
 

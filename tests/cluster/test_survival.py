@@ -192,7 +192,7 @@ def test_finished_run_lets_go_of_its_series_and_its_tensors(folder, monkeypatch)
 
     def indexes():
         gc.collect()
-        return sum(isinstance(it, TensorIndex) for it in gc.get_objects())
+        return sum(type(it) is TensorIndex for it in gc.get_objects())
 
     before, rank = indexes(), Rank(loaded.endpoint)
     for step in range(1, 31):

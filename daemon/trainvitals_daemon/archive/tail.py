@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -12,6 +12,9 @@ from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
 MAX_STEPS = 1 << 16
+
+# A row that is `apart` has something that the old one lacks, but too little else to take its place.
+Novelty: TypeAlias = Literal["new", "same", "less", "apart"]
 
 _log = logging.getLogger(__name__)
 
@@ -29,14 +32,13 @@ class Extent(NamedTuple):
         )
         return cls(frozenset(row["missing_ranks"]), frozenset(known))
 
-    def improves_on(self, old: "Extent") -> bool:
-        if self.missing_ranks == old.missing_ranks:
-            return self.columns > old.columns
-        return len(self.missing_ranks) <= len(old.missing_ranks)
-
-    def is_within(self, old: "Extent") -> bool:
-        logged = {name for name in self.columns if not name.startswith("partial_")}
-        return self.missing_ranks >= old.missing_ranks and logged <= old.columns
+    def against(self, old: "Extent") -> Novelty:
+        if self.missing_ranks != old.missing_ranks and len(self.missing_ranks) <= len(old.missing_ranks):
+            return "new"
+        if self.missing_ranks == old.missing_ranks and self.columns >= old.columns:
+            return "new" if self.columns > old.columns else "same"
+        whole = {name for name in self.columns if not name.startswith("partial_")}
+        return "less" if self.missing_ranks >= old.missing_ranks and whole <= old.columns else "apart"
 
 
 def read_tail(node_folder: Path, attempt: int) -> dict[int, tuple[int, Extent]]:

@@ -42,8 +42,13 @@ def _read(merged: MergedStep) -> Readings:
     applied = not row.get("skipped")
 
     def reading(value: float, source: str, is_logged: bool = False) -> Reading:
-        # Comparable only with one over the same optimizers and, if partial, as many ranks.
-        series = source, is_logged, regime, source == "partial" and len(merged.ranks)
+        # Comparable only with one over the same optimizers and, if partial, the same ranks.
+        series = (
+            source,
+            is_logged,
+            regime,
+            source == "partial" and hash(tuple(it.number for it in merged.ranks)),
+        )
         return Reading(value, source, series, applied and math.isfinite(value))
 
     norms = [reading(norm, source) for source, norm in merged.norms().items()]

@@ -1,7 +1,8 @@
 """Packs a step's frames for another daemon, which numbers tensors in its own way, and unpacks them."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -26,6 +27,13 @@ class Packer:
         self._index = index
         self._packed: dict[bytes, bytes] = {}
         self._unpacked: dict[bytes, Indices] = {}
+
+    def pack_batches(self, items: Iterable[RankFrame]) -> list[Parcel]:
+        """Keeps other daemons' batches apart, so that a restarted one can replace its own by a larger."""
+        batches = defaultdict(list)
+        for item in items:
+            batches[item.batch].append(item)
+        return list(map(self.pack, batches.values()))
 
     def pack(self, items: Sequence[RankFrame]) -> Parcel:
         items = compact(items, self._index)

@@ -1,7 +1,11 @@
 """Where a root keeps the steps that still lack a node, however long that stays away."""
 
-from trainvitals.protocol import frames
-from trainvitals_daemon.fanin.messages import Parcel, decode_cargo
+import functools
+import operator
+
+import msgspec
+
+from trainvitals_daemon.fanin.messages import Parcel
 from trainvitals_daemon.fanin.parcels import Packer
 from trainvitals_daemon.fanin.store import Store
 from trainvitals_daemon.merge.partial import PartialStep
@@ -16,7 +20,7 @@ class Shelf:
         }
 
     def put(self, partial: PartialStep) -> None:
-        data = frames.encode(self._packer.pack(list(partial.frames.values())))
+        data = msgspec.msgpack.encode(self._packer.pack_batches(partial.frames.values()))
         number = self._store.put(data, f"{self._label}{partial.step}")
         self.discard(partial.step)
         self._numbers[partial.step] = number
@@ -28,9 +32,8 @@ class Shelf:
     def get(self, step: int) -> PartialStep | None:
         if self._numbers.get(step) not in self._store.index:
             return None
-        parcel = decode_cargo(self._store.get(self._numbers[step]))
-        assert isinstance(parcel, Parcel)
-        return self._packer.unpack(parcel)
+        parcels = msgspec.msgpack.decode(self._store.get(self._numbers[step]), type=list[Parcel])
+        return functools.reduce(operator.or_, map(self._packer.unpack, parcels))
 
     def discard(self, step: int) -> None:
         if (number := self._numbers.pop(step, 0)) in self._store.index:

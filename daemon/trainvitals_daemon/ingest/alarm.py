@@ -14,7 +14,7 @@ from trainvitals_daemon.archive.format import STATE_PREFIX
 from trainvitals_daemon.archive.reader import end_losses
 from trainvitals_daemon.archive.runs import Assignment
 from trainvitals_daemon.detectors import hang, memory, rank_lost
-from trainvitals_daemon.detectors.diagnosis import NUMERICAL_KINDS
+from trainvitals_daemon.detectors.diagnosis import NUMERICAL_KINDS, RECENT_STEPS
 from trainvitals_daemon.detectors.incidents import Event, Incidents, describe
 from trainvitals_daemon.detectors.presence import Presence
 from trainvitals_daemon.errors import UserError
@@ -61,6 +61,10 @@ class Alarm:
     def observe(self, merged: MergedStep, is_revision: bool) -> None:
         # A daemon that has taken over is given the latest steps again.
         is_revision, self._is_saved = is_revision or merged.step <= self._judged_up_to, False
+        is_old = merged.step < (self._incidents.latest_step or 0) - RECENT_STEPS
+        if is_old and merged.row["missing_ranks"]:
+            # It would be measured against a much later baseline, and a whole row is yet to come.
+            return
         if not is_revision and merged.row["step_seconds"]:
             self._step_seconds.append(merged.row["step_seconds"])
         self._publish(self._incidents.observe(merged, is_revision))

@@ -109,16 +109,17 @@ class Attempt:
         for partial, is_revision in self._lineup.release(now, force):
             finished = self._lineup.finished(partial.step)
             merged = resolve(partial, self._index, finished)
-            is_news, is_lost = self._recorder.compare(merged)
-            self.roster.count_lost(is_lost)
-            if self._relay and (is_news or is_lost):
+            novelty = self._recorder.compare(merged)
+            if self._relay and novelty in ("new", "apart"):
                 self._relay.forward(partial, finished)
-            if is_news:
+            elif novelty == "apart":
+                self.roster.count_lost(1)
+            if novelty == "new":
                 is_first = not (is_revision or self._recorder.has_written(merged.step))
                 self._steps += is_first
                 self.metrics.observe(self.assignment.record.attempt, merged, not is_first, now)
                 self._recorder.add(merged, now)
-            if self._alarm and not is_lost:
+            if self._alarm and novelty in ("new", "same"):
                 self._alarm.observe(merged, is_revision)
             for note in merged.notes:
                 self.roster.note(note)

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from trainvitals_daemon.archive.tail import Extent
+from trainvitals_daemon.archive.tail import Extent, Novelty
 from trainvitals_daemon.archive.writer import AttemptWriter
 from trainvitals_daemon.detectors.diagnosis import RECENT_STEPS
 from trainvitals_daemon.merge.scalars import Row
@@ -41,15 +41,14 @@ class Recorder:
         self._detailed: deque[range] = deque(maxlen=_MAX_RANGES)
         self._newest = -1
 
-    def compare(self, merged: MergedStep) -> tuple[bool, bool]:
-        """Whether it is to be written; and if not, whether the archive then lacks something of it."""
+    def compare(self, merged: MergedStep) -> Novelty:
+        """With what an earlier daemon wrote of the step."""
         if merged.step not in self._tail:
-            return True, False
-        new, old = Extent.of(self._row(merged)), self._tail[merged.step][1]
-        if new.improves_on(old):
+            return "new"
+        novelty = Extent.of(self._row(merged)).against(self._tail[merged.step][1])
+        if novelty == "new":
             del self._tail[merged.step]
-            return True, False
-        return False, not new.is_within(old)
+        return novelty
 
     def has_written(self, step: int) -> bool:
         return step in self._written
