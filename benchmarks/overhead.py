@@ -19,7 +19,11 @@ from benchmarks.shapes import CPU_SHAPES, SHAPES
 from tests.support.processes import DaemonProcess, environment
 
 WARM_UP, INTERVAL = 3, 10
-EVERY_STEP = {"TRAINVITALS": "1", "TRAINVITALS_INTERVAL": "1"}
+ALL_DEFAULTS = {"TRAINVITALS": "1", "TRAINVITALS_INTERVAL": "1"}
+# What the peers read.
+EVERY_STEP = ALL_DEFAULTS | {
+    "TRAINVITALS_SIGNALS": "grad,activation,activation_grad,param,exp_avg,exp_avg_sq"
+}
 # By label: variables, peer, and whether the time inside the probe is wanted rather than the step's.
 CONTENDERS = {
     "bare": ({}, None, False),
@@ -29,6 +33,7 @@ CONTENDERS = {
     "trainvitals, interval 1": (EVERY_STEP, None, False),
     "trainvitals, interval 1, timed inside": (EVERY_STEP, None, True),
     "trainvitals, interval 1, portable": (EVERY_STEP | {"TRAINVITALS_FUSED": "0"}, None, False),
+    "trainvitals, interval 1, default signals": (ALL_DEFAULTS, None, False),
     "one read of the same bytes": ({}, "one_read", False),
     "careful hook": ({}, "careful_hook", False),
     "msprobe": ({}, "msprobe", False),

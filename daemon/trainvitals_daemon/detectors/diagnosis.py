@@ -26,10 +26,15 @@ _LAYERS_SHOWN = 5
 _SAMPLES_KEPT, _SAMPLES_QUOTED = 64, 8
 
 
+def steps_to_remember(merged: MergedStep) -> int:
+    """Fewer in a large job, since each holds every rank's activations."""
+    return RECENT_STEPS if len(merged.ranks) <= 256 else _HEALTHY_STEPS + 2
+
+
 class Diagnosis:
     def __init__(self) -> None:
         self._recent: dict[int, MergedStep] = {}
-        self._healthy: deque[MergedStep] = deque(maxlen=RECENT_STEPS)
+        self._healthy: deque[MergedStep] = deque()
         self._latest: tuple[MergedStep, bool, Culprit] | None = None
 
     def remember(self, merged: MergedStep, is_healthy: bool) -> None:
@@ -37,10 +42,12 @@ class Diagnosis:
             return
         is_new = merged.step not in self._recent
         self._recent[merged.step] = merged
-        if len(self._recent) > RECENT_STEPS:
+        while len(self._recent) > steps_to_remember(merged):
             del self._recent[min(self._recent)]
         if is_new and is_healthy and not merged.row.get("skipped"):
             self._healthy.append(merged)
+            while len(self._healthy) > steps_to_remember(merged):
+                self._healthy.popleft()
 
     def explain(self, kind: str, finding: Finding, merged: MergedStep) -> Finding:
         """From the first abnormal step, and from this one if that has no answer."""

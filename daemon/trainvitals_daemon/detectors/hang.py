@@ -25,9 +25,11 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
         return None
     if culprits := [rank for rank in stopped if rank.stopped_seconds >= _STOPPED * unit]:
         return _finding(culprits, "has been stopped by a signal", live)
-    still = min(rank.still_seconds for rank in live)
+    if (still := min(rank.still_seconds for rank in live)) < max(unit, _STEPS * step_seconds):
+        return None
     working = [rank for rank in live if rank.activity and not rank.activity.waiting]
-    behind = [rank for rank in working if rank.progress() == min(map(Presence.progress, working))]
+    least = min(map(Presence.progress, working), default=None)
+    behind = [rank for rank in working if rank.progress() == least]
     cut_off = [rank.rank for rank in ranks if rank.is_cut_off]
     is_awaited = len(behind) < len(live)
     if not working:
@@ -35,7 +37,7 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
         patience: float = _BUSY if all_here or cut_off else _COMPILING
     else:
         patience = max(_patience(rank, is_awaited) for rank in behind)
-    if still < max(patience * unit, _STEPS * step_seconds):
+    if still < patience * unit:
         return None
     if working:
         return _finding(behind, f"has made no progress for {still:.0f} s", live)
@@ -65,7 +67,8 @@ def _finding(culprits: list[Presence], what: str, live: list[Presence]) -> Findi
     message = (
         f"{rank_list(numbers)} {what.replace('has', 'have') if numbers[1:] else what}{first.whereabouts()}"
     )
-    if waiting := [it.rank for it in live if it.rank not in numbers and it.activity and it.activity.waiting]:
+    named = set(numbers)
+    if waiting := [it.rank for it in live if it.rank not in named and it.activity and it.activity.waiting]:
         message += f"; {rank_list(waiting)} {'are' if waiting[1:] else 'is'} waiting"
     culprit = Culprit(rank=None if numbers[1:] else first.rank, phase=first.phase())
     return Finding("critical", message, culprit, first.next_step())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainvitals_daemon.archive.tail import Extent, Novelty
 from trainvitals_daemon.archive.writer import AttemptWriter
-from trainvitals_daemon.detectors.diagnosis import RECENT_STEPS
+from trainvitals_daemon.detectors.diagnosis import steps_to_remember
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
 
@@ -37,7 +37,7 @@ class Recorder:
             step: _Written(revision, not extent.missing_ranks)
             for step, (revision, extent) in sorted(tail.items())
         }
-        self._recent: deque[MergedStep] = deque(maxlen=RECENT_STEPS)
+        self._recent: deque[MergedStep] = deque()
         self._detailed: deque[range] = deque(maxlen=_MAX_RANGES)
         self._newest = -1
 
@@ -61,9 +61,11 @@ class Recorder:
         if merged.step > self._newest:
             self._newest = merged.step
             self._recent.append(merged)
+            while len(self._recent) > steps_to_remember(merged):
+                self._recent.popleft()
         else:
             revised = (merged if old.step == merged.step else old for old in self._recent)
-            self._recent = deque(revised, self._recent.maxlen)
+            self._recent = deque(revised)
 
     def keep_detail(self, first_step: int, last_step: int) -> None:
         """For an incident's abnormal steps so far."""
