@@ -1,33 +1,58 @@
-"""The gauges that have a series per layer or tensor. Each keeps only its worst ones."""
+"""The gauges that have a series per layer, tensor or rank, each ordered from its worst."""
 
 import heapq
 import math
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
 from trainvitals.protocol import summary
 from trainvitals.protocol.catalogue import METRICS
+from trainvitals.protocol.frames import Phases
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
 from trainvitals_daemon.merge.tensors import Tensors
+from trainvitals_daemon.sinks.budget import Ranking, Sample
 
+# Of one metric of one run, unless the setting max_series is raised.
 MAX_SERIES = 256
+_SERIES_PER_RANK = 4
 
-Sample: TypeAlias = tuple[str, tuple[str, ...], float]
 _Series: TypeAlias = dict[tuple[str, ...], float]
+_BADNESS: dict[str, Callable[[float], float]] = {
+    "largest": float,
+    "smallest": operator.neg,
+    "uneven": lambda value: abs(value - 1),
+}
 
 
-def detailed_samples(latest: MergedStep, periodic: MergedStep) -> Iterator[Sample]:
+def details(latest: MergedStep, periodic: MergedStep, most: int) -> Iterator[Ranking]:
     """`periodic` is the latest step that took the periodic signals."""
+    yield from _of_ranks(latest, periodic, most // _SERIES_PER_RANK)
     for metric, series in _all_series(latest, periodic):
-        sign = -1 if METRICS[metric].worst == "smallest" else 1
-        ranked = [
-            (math.inf if math.isnan(value) else sign * value, labels) for labels, value in series.items()
-        ]
-        yield from ((metric, labels, series[labels]) for _, labels in heapq.nlargest(MAX_SERIES, ranked))
+        badness = _BADNESS[METRICS[metric].worst]
+        ranked = [(math.inf if math.isnan(value) else badness(value), key) for key, value in series.items()]
+        worst = [(metric, labels, series[labels]) for _, labels in heapq.nlargest(most, ranked)]
+        yield Ranking(metric, worst, len(series))
+
+
+def _of_ranks(latest: MergedStep, periodic: MergedStep, most: int) -> Iterator[Ranking]:
+    """Of the ranks that work longest, and of those that use the most memory."""
+    timed = [(sum(rank.phases[:-1]), rank.number, rank.phases) for rank in latest.ranks if rank.phases]
+    slowest: list[Sample] = [
+        ("rank_phase_seconds", (str(rank), phase), seconds)
+        for _, rank, phases in heapq.nlargest(most, timed)
+        for phase, seconds in zip(Phases._fields, phases, strict=True)
+    ]
+    yield Ranking("rank_phase_seconds", slowest, len(timed) * len(Phases._fields), len(Phases._fields))
+    peaks = [(rank.peak_memory, rank.number) for rank in periodic.ranks if rank.peak_memory]
+    fullest: list[Sample] = [
+        ("rank_peak_memory_bytes", (str(rank),), peak) for peak, rank in heapq.nlargest(most, peaks)
+    ]
+    yield Ranking("rank_peak_memory_bytes", fullest, len(peaks))
 
 
 def _all_series(latest: MergedStep, periodic: MergedStep) -> Iterator[tuple[str, _Series]]:
@@ -41,6 +66,7 @@ def _all_series(latest: MergedStep, periodic: MergedStep) -> Iterator[tuple[str,
             table, column = metric.source
             series = (_column(step.table(table), column, metric.labels[1:]) for step in (latest, periodic))
             yield name, next(filter(None, series), {})
+    yield "expert_load", _expert_loads(latest.table("experts"))
     yield "scalar_value", _scalar_values(periodic.table("scalars"))
     yield "bin_share", _bin_shares(periodic.table("histograms"))
     sizes: Counter[tuple[str, ...]] = Counter()
@@ -77,6 +103,15 @@ def _pooled(tensors: Tensors, column: str, blocks_only: bool = False) -> _Series
         and (key.name == key.layer or not blocks_only)
         and (nonfinite or not math.isnan(value))
     }
+
+
+def _expert_loads(rows: list[Row]) -> _Series:
+    series: _Series = {}
+    for row in rows:
+        if row["cycle"] is None and (total := sum(row["counts"] or ())):
+            mean = total / len(row["counts"])
+            series |= {(row["name"], str(expert)): count / mean for expert, count in enumerate(row["counts"])}
+    return series
 
 
 def _scalar_values(rows: list[Row]) -> _Series:

@@ -1,6 +1,5 @@
 """The daemon's metrics. The ingest loop updates them; a scrape, on another thread, changes nothing."""
 
-import heapq
 import itertools
 import math
 import time
@@ -14,11 +13,12 @@ from prometheus_client.registry import Collector
 from trainvitals.protocol.catalogue import METRICS, PEAK_WINDOW_SECONDS
 from trainvitals.protocol.catalogue.kinds import KINDS
 from trainvitals.protocol.catalogue.metrics import labels_of
-from trainvitals.protocol.frames import Phases, Refusal
+from trainvitals.protocol.frames import Refusal
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.detectors.finding import SEVERITIES, Severity
 from trainvitals_daemon.merge.step import NORM_COLUMNS, MergedStep
-from trainvitals_daemon.sinks.gauges import Sample, detailed_samples
+from trainvitals_daemon.sinks.budget import Offer, Ranking, Sample, choose
+from trainvitals_daemon.sinks.gauges import MAX_SERIES, details
 
 # A finished run's series stay long enough for its last peak to be scraped.
 LINGER_SECONDS = PEAK_WINDOW_SECONDS
@@ -29,14 +29,27 @@ _GAUGE_COLUMNS = {
     "learning_rate": "lr",
     "step_duration_seconds": "step_seconds",
 }
-_MAX_RANKS = 64
+# One metric of one run may take this share of max_series, if that is more than MAX_SERIES.
+_ONE_IN = 40
 _RUN_COUNTERS = ("steps", "skipped_steps", "nonfinite_steps", "probe_errors", "frames_lost")
+
+
+class _IncidentCounts(Counter[tuple[str, str]]):
+    """Remembers when each count rose. No query sees a rise that came before the first scrape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: dict[tuple[str, str], float] = {}
+
+    def __setitem__(self, labels: tuple[str, str], count: int) -> None:
+        self.times[labels] = time.time()
+        super().__setitem__(labels, count)
 
 
 class RunMetrics:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.incidents: Counter[tuple[str, str]] = Counter()
+        self.incidents = _IncidentCounts()
         self.open_incidents: dict[int, list[tuple[str, Severity]]] = {}
         self.kinds: tuple[str, ...] = KINDS
         self.live_attempts = 0
@@ -63,12 +76,23 @@ class RunMetrics:
                 while peaks[0][0] < now - PEAK_WINDOW_SECONDS:
                     peaks.popleft()
 
-    def samples(self, now: float) -> Iterator[Sample]:
-        yield from ((name, (), self.counts[name]) for name in _RUN_COUNTERS)
+    def offer(self, now: float, most: int) -> Offer:
+        """With up to `most` series of each detailed metric."""
         still_open = Counter(labels for each in self.open_incidents.copy().values() for labels in each)
-        for labels in itertools.product(self.kinds, SEVERITIES):
-            yield "incidents", labels, self.incidents[labels]
-            yield "incidents_open", labels, still_open[labels]
+        vital, zeros = list(self._vital_samples(now)), []
+        for name, counts in (("incidents", self.incidents), ("incidents_open", still_open)):
+            every: list[Sample] = [(name, it, counts[it]) for it in itertools.product(self.kinds, SEVERITIES)]
+            vital += [sample for sample in every if sample[2]]
+            quiet = [sample for sample in every if not sample[2]]
+            zeros.append(Ranking(name, quiet, len(quiet)))
+        latest = self._latest and self._latest[1]
+        detail = list(details(latest, self._periodic or latest, most)) if latest else []
+        urgency = (bool(still_open), bool(self.incidents), bool(self.live_attempts))
+        return Offer(urgency, vital, zeros, detail)
+
+    def _vital_samples(self, now: float) -> Iterator[Sample]:
+        yield from ((name, (), self.counts[name]) for name in _RUN_COUNTERS)
+        yield from (("incident_timestamp_seconds", *item) for item in self.incidents.times.copy().items())
         for source, peaks in self._peaks.items():
             recent = [norm for moment, norm in peaks.copy() if moment >= now - PEAK_WINDOW_SECONDS]
             if recent:
@@ -80,13 +104,12 @@ class RunMetrics:
             for name, column in _GAUGE_COLUMNS.items():
                 if merged.row[column] is not None:
                     yield name, (), merged.row[column]
-            yield from _rank_samples(merged, self._periodic or merged)
-            yield from detailed_samples(merged, self._periodic or merged)
 
 
 class Metrics(Collector):
     def __init__(self, settings: Settings) -> None:
         self._scope = "node" if settings.upstream else "job"
+        self._max_series = settings.max_series
         # Those of a daemon with `upstream` or `listen`.
         self.links: dict[str, float] = {}
         self.runs: dict[str, RunMetrics] = {}
@@ -110,24 +133,18 @@ class Metrics(Collector):
         return (family for family in families.values() if family.samples)
 
     def _samples(self) -> Iterator[Sample]:
+        own = list(self._own_samples())
+        now, most = time.monotonic(), max(MAX_SERIES, self._max_series // _ONE_IN)
+        offers = {run: metrics.offer(now, most) for run, metrics in self.runs.copy().items()}
+        # Saying what was left out takes up to a series per metric.
+        kept, left_out = choose(offers, self._max_series - len(own) - len(METRICS))
+        yield from own
+        yield from (("series_left_out", (name,), count) for name, count in left_out.items() if count)
+        for run, samples in kept.items():
+            yield from ((name, (run, *labels, self._scope), value) for name, labels, value in samples)
+
+    def _own_samples(self) -> Iterator[Sample]:
         yield from ((name, (), self.counts[name]) for name in ("frames_received", "archive_errors"))
         yield from (("frames_rejected", (reason,), count) for reason, count in self.rejected.items())
         yield from (("notifications", labels, count) for labels, count in self.notifications().items())
         yield from ((name, (), value) for name, value in self.links.copy().items())
-        now = time.monotonic()
-        for run, metrics in self.runs.copy().items():
-            yield from (
-                (name, (run, *labels, self._scope), value) for name, labels, value in metrics.samples(now)
-            )
-
-
-def _rank_samples(latest: MergedStep, periodic: MergedStep) -> Iterator[Sample]:
-    """Of the ranks that work longest, and of those that use the most memory."""
-    timed = [(sum(rank.phases[:-1]), rank.number, rank.phases) for rank in latest.ranks if rank.phases]
-    for _, rank, phases in heapq.nlargest(_MAX_RANKS, timed):
-        for phase, seconds in zip(Phases._fields, phases, strict=True):
-            yield "rank_phase_seconds", (str(rank), phase), seconds
-    peaks = [(rank.peak_memory, rank.number) for rank in periodic.ranks if rank.peak_memory]
-    yield from (
-        ("rank_peak_memory_bytes", (str(rank),), it) for it, rank in heapq.nlargest(_MAX_RANKS, peaks)
-    )

@@ -11,8 +11,8 @@ class Metric(NamedTuple):
     labels: tuple[str, ...] = ("run",)
     # The table and column that it shows, where its labels are that table's columns too.
     source: tuple[str, str] | None = None
-    # Which end is kept where there are too many series.
-    worst: Literal["largest", "smallest"] = "largest"
+    # Which end is kept where there are too many series. "uneven" is either side of 1.
+    worst: Literal["largest", "smallest", "uneven"] = "largest"
 
 
 PEAK_WINDOW_SECONDS = 120
@@ -65,6 +65,9 @@ METRICS = {
     "group_update_ratio": _shows("groups", "update_ratio", _GROUP),
     "expert_load_entropy": _shows("experts", "load_entropy", _CALL, "smallest"),
     "expert_max_over_mean": _shows("experts", "max_over_mean", _CALL),
+    "expert_load": Metric(
+        "gauge", "One expert's tokens over its router's mean.", (*_NAME, "expert"), worst="uneven"
+    ),
     "dead_experts": _shows("experts", "dead", _CALL),
     "router_entropy": _shows("experts", "router_entropy", _CALL, "smallest"),
     "effective_rank": _shows("collapse", "effective_rank", _CALL, "smallest"),
@@ -95,11 +98,14 @@ METRICS = {
     "nonfinite_steps": Metric("counter", "Applied steps whose loss or gradient norm was NaN or infinite."),
     "incidents": Metric("counter", "Incidents that reached a severity.", _INCIDENT),
     "incidents_open": Metric("gauge", "Incidents that have not ended.", _INCIDENT),
+    "incident_timestamp_seconds": Metric("gauge", "When an incident last reached a severity.", _INCIDENT),
+    "run_series_left_out": Metric("gauge", "The run's series that did not fit under max_series."),
+    "series_left_out": Metric("gauge", "A metric's series that did not fit, over all runs.", ("metric",)),
     "probe_errors": Metric("counter", "Parts of the probe that failed and were turned off, over all ranks."),
     "frames_lost": Metric("counter", "Frames that a rank sent and that never arrived, or came too late."),
     "frames_received": Metric("counter", "Frames accepted.", ()),
     "frames_rejected": Metric("counter", "Frames dropped by the daemon.", ("reason",)),
-    "notifications": Metric("counter", "Requests to Alertmanagers and webhooks.", ("receiver", "outcome")),
+    "notifications": Metric("counter", "Posts to Alertmanagers, webhooks, Grafana.", ("receiver", "outcome")),
     "upstream_connected": Metric("gauge", "1 while the daemon named by upstream answers.", ()),
     "backlog_bytes": Metric("gauge", "Steps kept for the root, or at the root for a late node.", ()),
     "backlog_dropped": Metric("counter", "Steps that left the full backlog undelivered or incomplete.", ()),
