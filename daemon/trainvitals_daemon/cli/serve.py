@@ -7,6 +7,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from trainvitals.protocol.settings import Settings
+from trainvitals_daemon.sinks.systemd import Supervisor
 
 if TYPE_CHECKING:
     from trainvitals_daemon.ingest.daemon import Daemon
@@ -26,7 +27,17 @@ def serve(settings: Settings) -> None:
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: received.append(number))
+    supervisor = Supervisor(os.environ)
+
+    def should_stop() -> bool:
+        # Fed from the ingest loop itself, so that a loop that is stuck gets the daemon restarted.
+        supervisor.feed_watchdog()
+        if received:
+            supervisor.tell("STOPPING=1")
+        return bool(received)
+
     with contextlib.closing(start_daemon(settings, within_run=False)) as daemon:
         where = (settings.endpoint, daemon.metrics_url, daemon.archive)
         logging.getLogger(__name__).info("listening on %s, metrics at %s, archive in %s", *where)
-        daemon.serve(lambda: bool(received))
+        supervisor.tell("READY=1")
+        daemon.serve(should_stop)
