@@ -4,7 +4,7 @@ import os
 import sys
 
 from trainvitals.protocol.settings import SettingsError
-from trainvitals_daemon.cli import commands, reading  # noqa: F401 - each adds its commands
+from trainvitals_daemon.cli import commands, deploying, reading  # noqa: F401 - each adds its commands
 from trainvitals_daemon.cli.app import app
 from trainvitals_daemon.errors import UserError
 

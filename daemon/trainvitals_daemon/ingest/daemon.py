@@ -54,7 +54,7 @@ class Daemon:
         self._swept_at = self._expired_at = -math.inf
         with contextlib.ExitStack() as stack:
             self._sockets = Sockets(settings, stack)
-            notifier = Notifier(settings.alertmanager, settings.webhook)
+            notifier = Notifier.of(settings)
             stack.callback(notifier.close)
             self._metrics.notifications = notifier.counts
             self._services = Services(

@@ -1,14 +1,18 @@
 """Posts JSON to one receiver from a thread of its own, so that a slow one holds up nobody."""
 
+import base64
 import logging
 import threading
 from collections import deque
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from trainvitals_daemon.errors import UserError
+
+if TYPE_CHECKING:
+    from requests import PreparedRequest
 
 Outcome: TypeAlias = Literal["delivered", "failed", "dropped"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -34,11 +38,11 @@ class _Failure(NamedTuple):
 
 
 class Courier:
-    def __init__(self, label: str, url: str, limits: Limits) -> None:
+    def __init__(self, label: str, url: str, limits: Limits, token: str = "") -> None:
         """Messages name the receiver by `label`, since a URL can be a secret."""
         self.counts = dict.fromkeys(OUTCOMES, 0)
         self._label, self._url, self._limits = label, url, limits
-        self._login = _login_in(label, url)
+        self._authorization = authorization_in(label, url) or (token and f"Bearer {token}")
         # The first is being posted.
         self._queue: deque[Any] = deque()
         self._standing: Any = None
@@ -105,6 +109,11 @@ class Courier:
                     break
         return self._post(body)
 
+    def _authorize(self, request: "PreparedRequest") -> "PreparedRequest":
+        """Left to requests, a .netrc entry would override the header."""
+        request.headers["Authorization"] = self._authorization
+        return request
+
     def _post(self, body: Any) -> _Failure | None:
         import requests
 
@@ -115,7 +124,7 @@ class Courier:
             with requests.post(
                 self._url,
                 json=body,
-                auth=requests.auth.HTTPBasicAuth(*self._login) if self._login else None,
+                auth=self._authorize if self._authorization else None,
                 timeout=self._limits.request_seconds,
                 allow_redirects=False,
                 stream=True,
@@ -131,8 +140,8 @@ class Courier:
         )
 
 
-def _login_in(label: str, url: str) -> tuple[bytes, bytes] | None:
-    """Checks the URL too. Left to requests, a .netrc entry would override the login."""
+def authorization_in(label: str, url: str) -> str:
+    """The header for the URL's login, if it has one. Raises UserError for a malformed URL."""
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -141,5 +150,6 @@ def _login_in(label: str, url: str) -> tuple[bytes, bytes] | None:
     if not is_valid:
         raise UserError(f"{label} is not an http:// or https:// URL")
     if parts.username is None:
-        return None
-    return unquote_to_bytes(parts.username), unquote_to_bytes(parts.password or "")
+        return ""
+    login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return f"Basic {base64.b64encode(login).decode()}"

@@ -1,21 +1,26 @@
 """An incident as a JSON object that Slack's incoming webhooks accept."""
 
 import html
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from trainvitals_daemon.detectors.incidents import describe
 from trainvitals_daemon.merge.scalars import Row
 
+Change: TypeAlias = Literal["raised", "escalated", "ended"]
 
-def message(change: Literal["raised", "escalated", "ended"], row: Row) -> Row:
+
+def message(change: Change, row: Row) -> Row:
+    text = _escape(f"trainvitals: {row['run']}: {news(change, row)}")
+    return {"text": text, "mrkdwn": False, "change": change, **row}
+
+
+def news(change: Change, row: Row) -> str:
     incident = f"{row['kind']} from step {row['step']}"
     if change != "ended":
-        text = describe(row)
-    elif row["end_step"] is None:
-        text = f"the job ended with {incident} still open"
-    else:
-        text = f"RESOLVED {incident} to {row['end_step']}"
-    return {"text": _escape(f"trainvitals: {row['run']}: {text}"), "mrkdwn": False, "change": change, **row}
+        return describe(row)
+    if row["end_step"] is None:
+        return f"the job ended with {incident} still open"
+    return f"RESOLVED {incident} to {row['end_step']}"
 
 
 def _escape(text: str) -> str:
