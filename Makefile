@@ -4,17 +4,25 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Real servers that the tests start, as Debian packages.
 SERVERS := prometheus prometheus-alertmanager
+# Programs that the tests run, as COMMAND or COMMAND:PACKAGE. Debian's package is installed if one is missing.
+SYSTEM := chromium tmux bwrap:bubblewrap ip:iproute2 npm systemd-analyze:systemd
+# For the wide tests of deploy/ and grafana/: from conda-forge, through micromamba, and from npm.
+CONDA := kustomize kubernetes-server etcd docker-compose
+NPM := @grafana/data@11.6 react@18 react-dom@18
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-all lint format docs bench test-gpu bench-gpu servers
+.PHONY: demo stack test test-all lint format docs dashboards bench test-gpu bench-gpu servers system
 
 demo: .venv/demo.installed
 	$(BIN)/trainvitals demo
 
-test: .venv/dev.installed servers
+stack: .venv/demo.installed servers
+	$(BIN)/python -m deploy.stack
+
+test: .venv/dev.installed servers system
 	$(BIN)/pytest -n 2 -m "not wide"
 
-test-all: .venv/frameworks.installed servers
+test-all: .venv/frameworks.installed servers system .venv/servers/conda.installed .venv/servers/npm.installed
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 lint: .venv/dev.installed
@@ -29,6 +37,9 @@ format: .venv/dev.installed
 
 docs: .venv/demo.installed
 	$(BIN)/python docs/generate_reference.py > docs/reference.md
+
+dashboards: .venv/dev.installed
+	$(BIN)/python -m grafana.source
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.overhead $(BENCH_ARGS)
@@ -63,6 +74,20 @@ $(SERVER_STAMPS): .venv/servers/%.unpacked: | .venv/pyvenv.cfg
 	mkdir -p $(@D)
 	cd $(@D) && { apt-get download -qq $* || { $(SUDO) apt-get update -qq && apt-get download -qq $*; }; }
 	cd $(@D) && dpkg-deb --extract $*_*.deb . && rm $*_*.deb
+	touch $@
+
+MISSING = $(strip $(foreach it,$(SYSTEM),$(shell PATH=$$PATH:/usr/sbin; it=$(it); command -v $${it%:*} >/dev/null || echo $${it#*:})))
+system:
+	$(if $(MISSING),$(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends $(MISSING))
+
+.venv/servers/conda.installed: | .venv/pyvenv.cfg
+	mkdir -p $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D))/conda --channel conda-forge $(CONDA)
+	touch $@
+
+.venv/servers/npm.installed: | .venv/pyvenv.cfg system
+	mkdir -p $(@D)/npm
+	npm install --silent --ignore-scripts --prefix $(@D)/npm $(NPM)
 	touch $@
 
 .venv/pyvenv.cfg:

@@ -1,0 +1,1 @@
+- targets: ["daemon:9877"]

@@ -1,0 +1,1 @@
+"""The dashboards, their source, and what Grafana needs to load them."""
