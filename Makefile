@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Real servers that the tests start, as Debian packages.
 SERVERS := prometheus prometheus-alertmanager
 # Programs that the tests run, as COMMAND or COMMAND:PACKAGE. Debian's package is installed if one is missing.
-SYSTEM := chromium tmux bwrap:bubblewrap ip:iproute2 npm systemd-analyze:systemd
+SYSTEM := chromium tmux bwrap:bubblewrap ip:iproute2 npm openssl systemd-analyze:systemd
 # For the wide tests of deploy/ and grafana/: from conda-forge, through micromamba, and from npm.
 CONDA := kustomize kubernetes-server etcd docker-compose
 NPM := @grafana/data@11.6 react@18 react-dom@18

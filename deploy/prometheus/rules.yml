@@ -34,9 +34,9 @@ groups:
           summary: "The daemon at {{ $labels.instance }} does not answer, so its runs are not watched"
           runbook_url: "docs/deploy.md#daemon-down"
       - alert: TrainvitalsFramesDropped
-        # Of either scope, since a frame is lost between a rank and its own daemon.
+        # A root's count of lost frames includes its nodes'.
         expr: >-
-          increase(trainvitals_frames_lost_total[5m]) > 0
+          increase(trainvitals_frames_lost_total{scope="job"}[5m]) > 0
           or increase(trainvitals_frames_rejected_total[5m]) > 0
         labels:
           severity: warning

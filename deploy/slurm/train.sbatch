@@ -32,6 +32,8 @@ trainvitals keygen "$KEYS" > /dev/null
 trainvitals daemon --endpoint "ipc://$sockets/root.sock" --archive vitals --keys "$KEYS" \
     --listen "tcp://0.0.0.0:$ROOT_PORT" --metrics "0.0.0.0:$metrics_port" &
 root=$!
+# A signal that came before it had started would be lost. If it fails, the job trains without it.
+while [[ ! -S $sockets/root.sock ]] && kill -0 "$root"; do sleep 0.1; done
 echo "- targets: [\"$FIRST_NODE:$metrics_port\"]" > "$target"
 
 # shellcheck disable=SC2317 # srun's shell calls it.

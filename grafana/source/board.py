@@ -48,6 +48,8 @@ def board(name: str, title: str, about: str, sections: Sections, of_one_run: boo
                 built.with_panel(panel.id(next(ids)).span(_GRID_WIDTH // len(line)))
     result: Board = _plain(built.build())
     result["annotations"]["list"].append(_posted(tags_of("${run}") if of_one_run else [_TAG]))
+    # The SDK always sets this, which would fold the links away in a menu.
+    del result["links"][0]["placement"]
     return result
 
 

@@ -1,13 +1,14 @@
 """A real Prometheus scrapes a daemon that a real job feeds."""
 
-import contextlib
-import json
 import subprocess
-import urllib.parse
 
 import pytest
 
-from tests.support.processes import ROOT, eventually, execute, free_port, get, torchrun
+from deploy.stack import Stack
+from tests.deploy.querying import Prometheus
+from tests.support.processes import ROOT, eventually, execute, get, torchrun
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.merge.step import MergedStep
 from trainvitals_daemon.sinks.prometheus import Metrics, RunMetrics
 
@@ -16,31 +17,8 @@ SERVERS = ROOT / ".venv/servers/usr/bin"
 
 @pytest.fixture
 def query(daemon, folder):
-    target = {
-        "job_name": "trainvitals",
-        "static_configs": [{"targets": [daemon.url.removeprefix("http://")]}],
-    }
-    (folder / "prometheus.yml").write_text(
-        json.dumps({"global": {"scrape_interval": "2s"}, "scrape_configs": [target]})
-    )
-    address = f"127.0.0.1:{free_port()}"
-    flags = [
-        f"--config.file={folder}/prometheus.yml",
-        f"--storage.tsdb.path={folder}/tsdb",
-        f"--web.listen-address={address}",
-    ]
-
-    def ask(expression):
-        with contextlib.suppress(OSError):
-            answer = json.loads(get(f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}"))
-            return [float(series["value"][1]) for series in answer["data"]["result"]]
-        return []
-
-    with subprocess.Popen([SERVERS / "prometheus", *flags], stderr=subprocess.DEVNULL) as server:
-        try:
-            yield ask
-        finally:
-            server.terminate()
+    with Stack(folder) as stack:
+        yield Prometheus(stack.prometheus([daemon.url.removeprefix("http://")])).values
 
 
 def test_spike_between_two_scrapes_shows_in_a_query(daemon, query):
@@ -70,13 +48,14 @@ def test_spike_between_two_scrapes_shows_in_a_query(daemon, query):
 
 
 def test_peak_expires_and_a_finished_run_leaves():
-    metrics, run = Metrics(), RunMetrics()
+    metrics, run = Metrics(Settings()), RunMetrics()
     metrics.runs["job"] = run
     for now, norm in enumerate([1.0, 9.0, float("nan"), 2.0, 1.5]):
-        run.observe(1, MergedStep({"step": now, "grad_norm": norm, "skipped": False}), False, now)
+        row = dict.fromkeys(TABLES["steps"]) | {"step": now, "grad_norm": norm, "missing_ranks": []}
+        run.observe(1, MergedStep(row), False, now)
 
     def peak(now):
-        samples = run.samples(now)
+        samples = run.offer(now, 1).vital
         return next(value for name, _, value in samples if name == "grad_norm_peak")
 
     assert (peak(100), peak(122)) == (9, 2)

@@ -9,6 +9,8 @@ spec:
       # Nothing here talks to the API, or wants a variable for each Service.
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # So that the daemon knows its ranks in /proc. Without it, a hang takes 5 minutes to be raised.
+      hostPID: true
       securityContext:
         # Any user will do.
         runAsUser: 1000
