@@ -38,7 +38,8 @@ def choose(offers: Mapping[str, Offer], room: int) -> tuple[dict[str, list[Sampl
             room -= len(offer.vital) + 1
         else:
             left_out.update(metric for metric, _, _ in offer.vital)
-            left_out.update({ranking.metric: ranking.total for ranking in (*offer.zeros, *offer.detail)})
+            for ranking in (*offer.zeros, *offer.detail):
+                left_out[ranking.metric] += ranking.total
     lacking: Counter[str] = Counter()
     zeros = [(run, ranking) for run in kept for ranking in offers[run].zeros]
     detail = [(run, ranking) for run in kept for ranking in offers[run].detail]
