@@ -22,7 +22,7 @@ from trainvitals import notices, private, startup
 from trainvitals.protocol.catalogue import SIGNALS
 from trainvitals.protocol.frames import Change
 
-WARM_UP = 2
+WARM_UP = 1
 
 
 def measure(shape, rounds):
@@ -34,8 +34,8 @@ def measure(shape, rounds):
         name for _ in range(WARM_UP + rounds) for name in order.sample([*SIGNALS], len(SIGNALS))
     ):
         session.panel.schedule.hear([Change(turn + 1, 0, {"signals": ("grad", name)})])
-        # The step that changes over does work of its own.
-        job.step()
+        # Changing over is work of its own.
+        session.begin("between")
         ProbeClock.seconds = 0.0
         job.step()
         dist.all_reduce(job.model.head.weight.grad)

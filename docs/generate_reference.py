@@ -31,6 +31,10 @@ ABOUT = {
     "attention": "A row per attention module and cycle, and one that pools the cycles.",
     "spectrum": "A row per matrix that a rank holds whole.",
     "collectives": "A row per call and rank.",
+    "evidence": "A row per parameter and stage. A missing shard or unequal replicas leave no figures.",
+    "inputs": "A row per step that has evidence.",
+    "audit": "A row per rank, phase and operator.",
+    "audit_details": "The worst results of each row of `audit`.",
     "ranks": "A row per rank, on the same steps as `tensors`.",
     "alerts": "A row per incident.",
 }

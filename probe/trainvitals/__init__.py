@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from trainvitals.calls import Calls
 
-__all__ = ["attach", "detach", "experts", "incidents", "log", "set_step", "tap"]
+__all__ = ["attach", "detach", "experts", "incidents", "inputs", "log", "set_step", "tap"]
 
 _calls: "Calls | None" = None
 
@@ -81,6 +81,22 @@ def set_step(number: int) -> None:
     """Give the number of the step now running. Later steps count on from it."""
     if _calls is not None:
         _calls.set_step(number)
+
+
+def inputs(
+    batch: object,
+    *,
+    context_parallel: "ProcessGroup | None" = None,
+    positions: "Tensor | None" = None,
+    replicated: "Sequence[str]" = (),
+) -> None:
+    """Name a training micro-batch for the signal `evidence`, in place of the inputs that it finds itself.
+
+    With `context_parallel`, each rank of that group holds a piece of every field's second dimension: at
+    `positions`, or else in the ranks' order. Fields that match a glob in `replicated` are whole on each.
+    """
+    if _calls is not None:
+        _calls.inputs(batch, context_parallel, positions, replicated)
 
 
 def incidents() -> "list[dict[str, Any]]":

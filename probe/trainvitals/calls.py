@@ -16,6 +16,7 @@ from trainvitals.boundary import guarded
 from trainvitals.hooks import state
 from trainvitals.layouts.world import ranks_of
 from trainvitals.protocol.frames import MAX_STEP
+from trainvitals.signals.identity import Split
 
 
 class Calls:
@@ -65,6 +66,16 @@ class Calls:
             state.session.panel.experts.report(name, counts)
         elif self._taps_when_compiled and type(counts) is Tensor and not private.is_exporting():
             torch.ops.trainvitals.value(counts.detach(), f"%{name}")
+
+    @guarded("inputs()")
+    def inputs(
+        self, batch: object, group: ProcessGroup | None, positions: Tensor | None, replicated: Sequence[str]
+    ) -> None:
+        if state.session.follows_thread() and not private.in_backward():
+            globs = [replicated] if isinstance(replicated, str) else replicated
+            state.session.panel.identity.declare(
+                batch, None if group is None else Split(ranks_of(group), positions, globs)
+            )
 
     def incidents(self) -> list[dict[str, Any]]:
         return [] if private.is_compiling() else state.session.sender.incidents() or []

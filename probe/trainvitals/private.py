@@ -64,6 +64,10 @@ def uses_compiler() -> bool:
     return frames is not None and any(backend is not None for backend in frames.cached_backends.values())
 
 
+def schema_of(operator: Any) -> list[Any]:
+    return operator._schema.arguments  # type: ignore[no-any-return]
+
+
 def contents(tensor: Tensor) -> tuple[int, int]:
     """The same for a tensor and for a view of all of it, until either is written to."""
     return tensor.data_ptr(), tensor._version

@@ -144,6 +144,6 @@ def _sources(merged: MergedStep) -> int:
         tuple(
             (it.process, it.sequence)
             for it in frames
-            if it.entries or it.vectors or it.sample_ids or it.signals
+            if it.entries or it.vectors or it.sample_ids or it.signals or it.testimony
         )
     )

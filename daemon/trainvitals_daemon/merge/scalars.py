@@ -9,6 +9,7 @@ import numpy as np
 
 from trainvitals.protocol.catalogue import TABLES
 from trainvitals.protocol.frames import MAX_STEP, Clip, Logged, Phases, Place
+from trainvitals.protocol.proofs import Testimony
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.text import printable
 
@@ -55,6 +56,10 @@ class RankStep:
         if len(laps) == 1:
             return laps[0]
         return Phases(*map(sum, zip(*filter(None, laps), strict=True))) if laps and all(laps) else None
+
+    @property
+    def testimonies(self) -> list[Testimony]:
+        return [item.frame.testimony for item in self.items if item.frame.testimony is not None]
 
     @property
     def peak_memory(self) -> int | None:

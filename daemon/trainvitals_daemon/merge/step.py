@@ -19,7 +19,7 @@ from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 from trainvitals_daemon.merge.scalars import RankStep, Row, merge_scalars
 from trainvitals_daemon.merge.tensors import Tensors, merge_tensors
 from trainvitals_daemon.merge.vectors import gather_vectors
-from trainvitals_daemon.signals import groups, residual
+from trainvitals_daemon.signals import audit, evidence, groups, inputs, residual
 from trainvitals_daemon.signals.tables import DIGESTS, rows_by_table, table_of
 
 # From the best to the least.
@@ -111,6 +111,14 @@ def resolve(partial: PartialStep, index: TensorIndex, finished: Collection[int])
         "groups": functools.partial(groups.group_rows, tensors, selection.groups, covers_model),
     }
     is_periodic = any(partial.step % item.identity.interval == 0 for item in latest)
+    if any(item.frame.testimony for item in partial.frames.values()):
+        is_periodic = True
+        recipes |= {
+            "evidence": functools.partial(evidence.evidence_rows, ranks, index, selection, was_rescaled),
+            "inputs": functools.partial(inputs.input_rows, ranks),
+            "audit": functools.partial(audit.summary_rows, ranks),
+            "audit_details": functools.partial(audit.detail_rows, ranks),
+        }
     extras = (selection, is_periodic, unpooled, rows_by_table(index, vectors, selection), recipes)
     return MergedStep(row, tensors, ranks, notes, *extras)
 

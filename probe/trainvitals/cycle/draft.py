@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from trainvitals.cycle.measurement import Forward, Measurement, Scaled
 from trainvitals.devices import Marker
 from trainvitals.kernels.reading import Reading
 from trainvitals.protocol import frames, summary
+from trainvitals.protocol.proofs import Proof, Testimony
 from trainvitals.protocol.summary import Floats
 from trainvitals.signals.timing import Lap
 
-# Vectors beyond this go in frames of their own, so that every frame fits the ring.
-_VECTOR_BYTES = 256 << 10
+# Vectors and proofs beyond this go in frames of their own, so that every frame fits the ring.
+_BATCH_BYTES = 256 << 10
+_Bulky = TypeVar("_Bulky", frames.Vector, Proof)
 
 
 class ClipCall(NamedTuple):
@@ -62,6 +64,7 @@ class Draft:
     sample_ids: list[Reading] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     late_reads: list[LateRead] = field(default_factory=list)
+    testimony: Testimony = field(default_factory=Testimony)
     laps: list[Lap] = field(default_factory=list)
     peak_memory: int | None = None
     fresh_state_at: int | None = None
@@ -96,16 +99,20 @@ class Draft:
 
     @np.errstate(all="ignore")
     def as_frames(self, process: str, next_sequence: Callable[[], int]) -> list[frames.StepFrame]:
-        """Only once every reading has its value. The last one has all but the earlier ones' vectors."""
+        """Only once every reading has its value. The last one has all that is not bulky."""
         assert self.step is not None
         moment = self.ended_at or time.time()
-        result = [
-            frames.StepFrame(process, next_sequence(), self.step, moment, vectors=vectors)
-            for vectors in self._vector_batches()
-        ]
+        loads: list[dict[str, Any]] = [{"testimony": part} for part in self._testimonies()]
+        loads += ({"vectors": vectors} for vectors in self._vector_batches())
+        result = [frames.StepFrame(process, next_sequence(), self.step, moment, **load) for load in loads]
         self._fill(result[-1])
         self._add_own_facts(result[-1])
         return result
+
+    def _testimonies(self) -> list[Testimony]:
+        whole = self.testimony
+        parts = [Testimony(proofs) for proofs in _batches(whole.proofs) if proofs]
+        return parts + [Testimony([], whole.fed, whole.audited)] * bool(whole.fed or whole.audited)
 
     def _vector_batches(self) -> list[list[frames.Vector]]:
         sums: dict[int, Floats] = {}
@@ -118,14 +125,7 @@ class Draft:
                     data = values.astype("<f4" if vectors.single else "<f8").tobytes()
                     packed.append(frames.Vector(entry, data, vectors.single))
         packed += (frames.Vector(entry, frames.pack_floats(total)) for entry, total in sums.items())
-        batches: list[list[frames.Vector]] = [[]]
-        size = 0
-        for vector in packed:
-            if (size := size + len(vector.values)) > _VECTOR_BYTES:
-                size = len(vector.values)
-                batches.append([])
-            batches[-1].append(vector)
-        return batches
+        return _batches(packed)
 
     def _fill(self, frame: frames.StepFrame) -> None:
         frame.final, frame.signals, frame.lead = self.final, sorted(self.signals), self.lead
@@ -205,3 +205,15 @@ class Draft:
 
 def _packed(scaled: Scaled) -> bytes:
     return frames.pack_floats(scaled.values())
+
+
+def _batches(items: list[_Bulky]) -> list[list[_Bulky]]:
+    """At least one."""
+    batches: list[list[_Bulky]] = [[]]
+    size = 0
+    for item in items:
+        if (size := size + 200 + len(item.values)) > _BATCH_BYTES:
+            size = len(item.values)
+            batches.append([])
+        batches[-1].append(item)
+    return batches

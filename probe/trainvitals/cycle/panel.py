@@ -11,18 +11,21 @@ from trainvitals.cycle.draft import Draft
 from trainvitals.cycle.schedule import Schedule
 from trainvitals.cycle.trainee import Stepping
 from trainvitals.layouts.world import rank_and_world_size
-from trainvitals.protocol.catalogue.signals import EACH_INTERVAL, SIGNALS
+from trainvitals.protocol.catalogue.signals import EACH_INTERVAL, ON_CHOSEN_STEPS, SIGNALS
 from trainvitals.protocol.frames import Place, StepSource
 from trainvitals.protocol.selection import DEFAULT, matches
 from trainvitals.signals.activations import Activations
 from trainvitals.signals.attention import Attention
+from trainvitals.signals.audit import Audit
 from trainvitals.signals.collectives import Collectives
 from trainvitals.signals.collector import Collector
 from trainvitals.signals.direction import Direction
+from trainvitals.signals.evidence import Evidence
 from trainvitals.signals.experts import Experts
 from trainvitals.signals.fingerprints import Fingerprints
 from trainvitals.signals.gradients import Gradients
 from trainvitals.signals.histograms import AdamQuotients
+from trainvitals.signals.identity import Identity
 from trainvitals.signals.local_gradients import LocalGradients
 from trainvitals.signals.outline import Outline
 from trainvitals.signals.residual import Residual
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
 PART = "selection"
 _COLLECTORS: tuple[type[Collector], ...] = (
     *(Residual, Attention),
-    *(Update, Weights, Fingerprints, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum),
+    *(Update, Weights, Fingerprints, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum, Evidence),
 )
 
 
@@ -59,13 +62,12 @@ class Panel:
         self.activations = Activations(session)
         self.experts = Experts(session)
         self.collectives = Collectives(session)
+        self.identity, self.audit = Identity(session), Audit(session)
         self._outline = Outline(session)
         self._all = [
-            self.activations,
-            self.experts,
-            self.collectives,
-            self._outline,
+            *(self.activations, self.experts, self.collectives, self.identity, self._outline),
             *(kind(session) for kind in _COLLECTORS),
+            self.audit,
         ]
         self._on: list[Collector] = []
         self._checked: object = None
@@ -78,7 +80,7 @@ class Panel:
         self.schedule.hear(self._session.sender.take_changes() or ())
         selection, extra = self.schedule.at(candidates[0])
         signals = selection.signals_of(rank_and_world_size()[0], candidates[0]) | (extra - self.fixed)
-        self._every_step = bool(extra)
+        self._every_step = bool(extra) or not signals.isdisjoint(ON_CHOSEN_STEPS)
         self.periodic = any(self._is_periodic(step, selection.interval) for step in candidates)
         if selection is not self.selection or signals != self.signals:
             self.selection, self.signals = selection, signals
@@ -158,6 +160,8 @@ class Panel:
         where = " of this pipeline stage" * (registry.place.stage_count > 1)
         modules = [name for _, name in registry.named]
         _report_misses("targets", set(selection.targets) - {DEFAULT}, modules, f"module{where}")
+        required = [it.glob for it in selection.watch if it.required and "evidence" in selection.signals]
+        _report_misses("watch", required, [it.name for it in held], f"parameter{where}")
         for key in ("parameters", "softplus", "sigmoid", "groups"):
             _report_misses(key, getattr(selection, key), [it.name for it in held], f"parameter{where}")
 

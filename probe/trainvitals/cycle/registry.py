@@ -237,7 +237,9 @@ def _unnamed(live: list[tuple[Trainee, Optimizer]], named: set[int]) -> list[Hol
     holdings: list[Holding] = []
     for tensor in (item for key, item in tensors.items() if key not in named):
         share = dtensor.share_of(tensor)
-        holding = Holding(f"unnamed.{len(holdings)}", tensor, tensor.numel(), layer="unnamed")
+        holding = Holding(
+            f"unnamed.{len(holdings)}", tensor, tensor.numel(), "unnamed", shape=tuple(tensor.shape)
+        )
         holding.shard, holding.shards = share.shard, share.shards
         holding.reduced = rank_and_world_size()[1] == 1
         holdings.append(holding)

@@ -1,6 +1,7 @@
 """Follows the training loop from event to event, and says what is measured when."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -70,6 +71,19 @@ class Session:
     def backward_trains(self) -> bool:
         return self._in_backward and not self.muted
 
+    def enter_audit(self) -> Any:
+        """For a backward that is about to run. The caller must leave the mode, if there is one."""
+        is_outermost = self.backward_trains() and not private.in_backward()
+        return self.panel.audit.enter() if is_outermost else None
+
+    def is_first_of_its_stage(self) -> bool:
+        """Or may be: a pipeline's ranks do not know which of them share a stage."""
+        return (
+            rank_and_world_size()[0] == 0
+            or self.registry.place.stage_count > 1
+            or not self.registry.place.uniform
+        )
+
     @guarded(PART)
     def set_step(self, number: int, source: StepSource) -> None:
         if self.follows_thread() and self.counter.announce(number, source):
@@ -111,6 +125,8 @@ class Session:
             self.loss_scale = None
         readouts.add_losses(self.journal.current(), roots, seeds, self.loss_scale)
         self.passes.before_backward()
+        if "evidence" in self.panel.signals:
+            self.panel.identity.before_backward(roots)
         self._in_backward = True
         for trainee in self.roster.active():
             trainee.unscaled = False
@@ -137,7 +153,7 @@ class Session:
             self.panel.gradients.keep_only(active := self.roster.active())
             for trainee in active:
                 self.panel.gradients.after_backward(
-                    trainee, self._scale_on(trainee), final and trainee.reduced
+                    trainee, self.scale_on(trainee), final and trainee.reduced
                 )
 
     @guarded(PART)
@@ -146,7 +162,7 @@ class Session:
         if self.panel.gradients and not already_read and self.follows_thread():
             self._resume()
             for trainee in self.roster.active():
-                self.panel.gradients.before_clip(trainee, self._scale_on(trainee))
+                self.panel.gradients.before_clip(trainee, self.scale_on(trainee))
 
     @guarded(PART)
     def clipped(self, threshold: float, norm: Tensor | float | None) -> None:
@@ -253,7 +269,7 @@ class Session:
         stepping.gradients_read, stepping.in_closure = True, False
         if self.panel.gradients:
             stepping.gradients = self.panel.gradients.before_step(
-                stepping.trainee, self._scale_on(stepping.trainee)
+                stepping.trainee, self.scale_on(stepping.trainee)
             )
         self.panel.before_step(stepping)
 
@@ -262,7 +278,7 @@ class Session:
         if self.counter.complete or self.counter.latest is None:
             self.begin("optimizer")
 
-    def _scale_on(self, trainee: Trainee) -> Reading | None:
+    def scale_on(self, trainee: Trainee) -> Reading | None:
         return None if trainee.unscaled else self.loss_scale
 
     def _end_abandoned(self, step: int) -> None:
@@ -280,3 +296,6 @@ class Session:
         self.panel.sign(self.journal.draft)
         self.journal.seal()
         self._clipped_in = None
+
+
+private.never_compile(Session.enter_audit, or_callees=True)

@@ -142,12 +142,16 @@ def _refine(layout: _Layout, holding: Holding) -> Holding:
         return replace(holding, silent=True)
     is_expert = ".experts." in holding.name
     if getattr(parameter, "tensor_model_parallel", False):
-        _split(holding, layout.expert_tensor if is_expert else layout.tensor)
+        is_plain_cut = (
+            getattr(parameter, "partition_stride", 1) == 1 and getattr(parameter, "partition_dim", -1) >= 0
+        )
+        position = layout.expert_tensor if is_expert else layout.tensor
+        _split(holding, position, parameter.partition_dim if is_plain_cut else None)
     if is_expert:
         first = layout.expert.rank * layout.experts // layout.expert.size
         holding.name, numbered = _LOCAL_EXPERT.subn(lambda found: str(first + int(found[0])), holding.name)
         if not numbered:
-            _split(holding, layout.expert)
+            _split(holding, layout.expert, None)
     # The last stage's copy of the embedding.
     holding.silent = getattr(parameter, "shared", False)
     if not hasattr(parameter, "main_grad") or dtensor.is_dtensor(parameter):
@@ -163,9 +167,9 @@ def _refine(layout: _Layout, holding: Holding) -> Holding:
     return replace(holding, tensor=getattr(parameter, "main_param", parameter))
 
 
-def _split(holding: Holding, position: _Position) -> None:
+def _split(holding: Holding, position: _Position, dimension: int | None) -> None:
     holding.split(*position)
-    holding.elements *= position.size
+    holding.enlarge(position.size, dimension)
 
 
 def _shard_gradient(parameter: Any, elements: slice) -> Any:

@@ -1,13 +1,30 @@
 """Backward calls. Tensor.backward goes through torch.autograd.backward."""
 
+import functools
 from typing import Any
 
 import torch
 
+import trainvitals
+from trainvitals import private
 from trainvitals.hooks import patches, state
 
 
 def install() -> None:
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def audited(*args: Any, **kwargs: Any) -> Any:
+        is_watched = not private.is_compiling() and trainvitals._calls is not None
+        mode = state.session.enter_audit() if is_watched else None
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if mode is not None:
+                mode.__exit__(None, None, None)
+
+    private.never_compile(audited, or_callees=False)
+    patches.replace(torch.autograd, "backward", audited)
     patches.surround(torch.autograd, "backward", "backward", _before, after_backward)
 
 

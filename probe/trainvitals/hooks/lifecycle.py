@@ -27,6 +27,7 @@ def install(settings: Settings) -> None:
             trainvitals.tap,
             trainvitals.experts,
             trainvitals.incidents,
+            trainvitals.inputs,
             trainvitals.set_step,
         ):
             private.never_compile(call, or_callees=True)

@@ -4,10 +4,12 @@ import re
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from trainvitals import private
+from trainvitals.protocol.summary import Indices
 
 # Mesh dimensions that are named like this spread samples, or parts of them, not one sample's features.
 _DATA_DIMENSION = re.compile(r"(^|_)(e?f?s?dp|ep|cp|data|expert|context|replicate|shard)", re.IGNORECASE)
@@ -82,6 +84,24 @@ def in_order(tensor: Any) -> bool:
         [],
         [0],
     )
+
+
+def places(tensor: Any) -> list[Indices] | None:
+    """Along each dimension, this rank's indices in the whole. torch cuts them as it cut the tensor."""
+    mesh, indices = tensor.device_mesh, [torch.arange(side, device="cpu") for side in tensor.shape]
+    for placement, index, size in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        if size > 1 and not placement.is_replicate():
+            dim = placement.dim % tensor.dim()
+            along = indices[dim].view([-1 if at == dim else 1 for at in range(tensor.dim())])
+            indices[dim] = placement._split_tensor(along, size, with_padding=False)[0][index].reshape(-1)
+    fits = [len(along) for along in indices] == list(local(tensor).shape)
+    return [along.numpy() for along in indices] if fits else None
+
+
+def describe(tensor: Any) -> str:
+    names = tensor.device_mesh.mesh_dim_names or ("",) * tensor.device_mesh.ndim
+    parts = zip(tensor.placements, tensor.device_mesh.shape, names, strict=True)
+    return ", ".join(f"{placement!r} over {size} {name}".strip() for placement, size, name in parts)[:256]
 
 
 def mesh_size(tensor: Any) -> int:

@@ -34,12 +34,27 @@ class Holding:
     is_ordinary: bool = False
     # Whether its shards, laid end to end, are the parameter's elements in order.
     in_order: bool = True
+    # Of the whole parameter.
+    shape: tuple[int, ...] = ()
+    # Where `tensor` is a master copy: what the model itself holds.
+    model: "Holding | None" = None
 
     def split(self, index: int, count: int) -> None:
         """Says that what it held so far is only one of `count` pieces."""
         self.in_order &= self.shards == 1 or count == 1
         self.shard += self.shards * index
         self.shards *= count
+
+    def enlarge(self, count: int, dimension: int | None) -> None:
+        """Says that the whole is `count` times what it was taken for, along that dimension if it is known."""
+        self.elements *= count
+        if dimension is None and len(self.shape) > 1:
+            self.shape, self.in_order = (self.elements,), self.in_order and count == 1
+        else:
+            self.shape = tuple(
+                side * count if at == (dimension or 0) else side for at, side in enumerate(self.shape)
+            )
+            self.in_order &= not dimension or count == 1
 
     def entry(self, signal: str) -> Entry:
         where = (self.stage, self.shard, self.shards, False, self.layer, self.position)

@@ -93,7 +93,9 @@ def synchronises(switch: Module) -> bool:
 
 def _add_packed(found: Survey, node: Node, item: fsdp1.Packed) -> None:
     node.shapes.append(item.shape)
-    holding = Holding(node.name_of(item.attribute), item.tensor, math.prod(item.shape), span=item.span)
+    holding = Holding(
+        node.name_of(item.attribute), item.tensor, math.prod(item.shape), span=item.span, shape=item.shape
+    )
     holding.shard, holding.shards, holding.reduced = item.shard, item.shards, True
     found.holdings.append(holding)
     found.unreduced[holding] = Unreduced(lambda: item.flat, item.unsharded_span)
@@ -103,7 +105,7 @@ def _add_tensor(
     found: Survey, node: Node, attribute: str, tensor: Tensor, fsdp: fsdp2.Managed | None
 ) -> None:
     share = dtensor.share_of(tensor)
-    holding = Holding(node.name_of(attribute), tensor, math.prod(node.shapes[-1]))
+    holding = Holding(node.name_of(attribute), tensor, math.prod(node.shapes[-1]), shape=node.shapes[-1])
     holding.shard, holding.shards = share.shard, share.shards
     holding.reduced, holding.in_order = fsdp is not None, dtensor.in_order(tensor)
     found.holdings.append(holding)
@@ -124,11 +126,13 @@ def _apply(found: Survey, declared: Declared) -> None:
         for glob, ranks in declared.shards.items():
             if fnmatchcase(holding.name, glob):
                 holding.split(ranks.index(rank), len(ranks))
-                holding.elements *= len(ranks)
-                holding.in_order &= holding.tensor.dim() < 2
+                holding.enlarge(len(ranks), None)
                 break
     if declared.refine is not None:
-        found.holdings = list(filter(None, map(declared.refine, found.holdings)))
+        refined = [(own, new) for own in found.holdings if (new := declared.refine(own))]
+        for own, new in refined:
+            new.model = None if new.tensor is own.tensor else own
+        found.holdings = [new for _, new in refined]
 
 
 def _averaged_by(wrapper: DistributedDataParallel) -> list[Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from trainvitals.protocol import summary
+from trainvitals.protocol.proofs import Testimony
 from trainvitals.protocol.selection import Selection
 
 VERSION = 1
@@ -236,13 +237,14 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     fingerprints: bytes = b""
     # Once in a process whose optimizer began without state: the step at which it began.
     fresh_state_at: Natural | None = None
+    testimony: Testimony | None = None
 
     def size(self) -> int:
         """Roughly the bytes that it holds in memory."""
         packed: list[Summand | Vector] = [*self.summands, *self.vectors]
         listed = len(self.sample_ids) + sum(int(np.size(it.total)) for it in self.logged.values())
         arrays = len(self.records) + 3 * len(self.fingerprints) + sum(200 + len(it.values) for it in packed)
-        return 2048 + 64 * listed + arrays
+        return 2048 + 64 * listed + arrays + (self.testimony.size() if self.testimony else 0)
 
 
 class Farewell(Struct, tag=True):

@@ -7,7 +7,8 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from msgspec import Meta, Struct
 
 from trainvitals.protocol.alerting import LAST_STEP, Rule, Silence
-from trainvitals.protocol.catalogue.signals import ADAM_QUOTIENTS, DEFAULT_SIGNALS, SIGNALS
+from trainvitals.protocol.catalogue.signals import ADAM_QUOTIENTS, DEFAULT_SIGNALS, ON_CHOSEN_STEPS, SIGNALS
+from trainvitals.protocol.proofs import Watch
 
 # In `signals` and `targets`, it stands for what is taken when nothing is said.
 DEFAULT = "default"
@@ -15,6 +16,8 @@ MAX_BINS = 1024
 _MAX_GLOBS = 256
 
 Globs: TypeAlias = tuple[Annotated[str, Meta(max_length=256)], ...]
+# The first and the last of each run of steps.
+Steps: TypeAlias = tuple[tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(le=LAST_STEP)]], ...]
 
 
 class Bins(NamedTuple):
@@ -55,6 +58,11 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     micro_batches: Annotated[bool, _about("Also give each micro-batch's activations a row.")] = False
     print_structure: Annotated[bool, _about("Print the modules, shapes and sites found, once.")] = False
     call_sites: Annotated[Globs, _globs("Globs of the `FILE:LINE` whose calls `collectives` reads.")] = ("*",)
+    evidence_steps: Annotated[
+        Steps, _globs("For `evidence`, such as `1-3,100`. Empty is each interval.")
+    ] = ()
+    audit_steps: Annotated[Steps, _globs("The same for `audit`.")] = ()
+    watch: Annotated[tuple[Watch, ...], _globs("[What `evidence` covers](compare.md#the-watchlist).")] = ()
     zero_threshold: Annotated[
         float, _about("A magnitude up to this counts in `zeros`. It costs a second pass.", ge=0, le=1e30)
     ] = 0.0
@@ -80,13 +88,18 @@ class Selection(Struct, frozen=True, omit_defaults=True):
         chosen = (not self.ranks or rank in self.ranks) and self.first_step <= step <= (
             self.last_step or step
         )
-        return frozenset(name for name in self.signals if chosen or SIGNALS[name].everywhere)
+        names = (name for name in self.signals if chosen or SIGNALS[name].everywhere)
+        return frozenset(name for name in names if name not in ON_CHOSEN_STEPS or self._has_step(name, step))
+
+    def _has_step(self, signal: str, step: int) -> bool:
+        spans: Steps = getattr(self, f"{signal}_steps")
+        return any(first <= step <= last for first, last in spans) if spans else step % self.interval == 0
 
 
 # What `trainvitals set` can change. The rest decide what a figure means, so a run keeps them.
 LIVE_KEYS = (
     *("interval", "signals", "targets", "parameters", "ranks", "first_step", "last_step"),
-    *("micro_batches", "print_structure", "call_sites"),
+    *("micro_batches", "print_structure", "call_sites", "evidence_steps", "audit_steps"),
 )
 # The daemon applies this one itself, so that it also holds while the job hangs.
 SETTABLE_KEYS = (*LIVE_KEYS, "silence")
@@ -94,3 +107,7 @@ SETTABLE_KEYS = (*LIVE_KEYS, "silence")
 
 def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def watch_of(selection: Selection, name: str) -> Watch | None:
+    return next((watch for watch in selection.watch if fnmatchcase(name, watch.glob)), None)

@@ -14,8 +14,14 @@ import msgspec
 from msgspec import Meta
 
 from trainvitals.protocol import alerting, endpoint
-from trainvitals.protocol.catalogue.signals import DEFAULT_SIGNALS, HISTOGRAM_SOURCES, SIGNALS
+from trainvitals.protocol.catalogue.signals import (
+    DEFAULT_SIGNALS,
+    HISTOGRAM_SOURCES,
+    ON_CHOSEN_STEPS,
+    SIGNALS,
+)
 from trainvitals.protocol.frames import MAX_RANKS
+from trainvitals.protocol.proofs import STAGES
 from trainvitals.protocol.selection import DEFAULT, Bins, Selection
 from trainvitals.protocol.spelling import plain_key, suggestion
 
@@ -194,14 +200,31 @@ def _listed(value: object) -> list[Any]:
     return [item.strip() if isinstance(item, str) else item for item in items]
 
 
-def _ranks(items: list[Any]) -> list[int]:
-    ranks: set[int] = set()
-    for item in () if list(map(str.lower, map(str, items))) == ["all"] else items:
+def _spans(items: list[Any], limit: int = alerting.LAST_STEP) -> list[tuple[int, int]]:
+    spans = []
+    for item in items:
         span = re.fullmatch(r"(\d+)(?:-(\d+))?", str(item))
-        if span is None or not int(span[1]) <= int(span[2] or span[1]) < MAX_RANKS:
-            raise ValueError(f"expected ranks under {MAX_RANKS}, such as 0,4-7")
-        ranks.update(range(int(span[1]), int(span[2] or span[1]) + 1))
-    return sorted(ranks)
+        if span is None or not int(span[1]) <= int(span[2] or span[1]) < limit:
+            raise ValueError(f"expected numbers or ranges under {limit}, such as 0,4-7")
+        spans.append((int(span[1]), int(span[2] or span[1])))
+    return spans
+
+
+def _ranks(items: list[Any]) -> list[int]:
+    spans = [] if list(map(str.lower, map(str, items))) == ["all"] else _spans(items, MAX_RANKS)
+    return sorted({rank for first, last in spans for rank in range(first, last + 1)})
+
+
+def _watch(item: Any) -> dict[str, Any]:
+    """A bare glob takes every stage."""
+    table = (
+        {plain_key(key): value for key, value in item.items()} if isinstance(item, dict) else {"glob": item}
+    )
+    if "stages" in table:
+        table["stages"] = [plain_key(str(stage)) for stage in _listed(table["stages"])]
+        for stage in set(table["stages"]).difference(STAGES):
+            raise ValueError(f"no stage is called {stage!r}{suggestion(stage, STAGES)}")
+    return table | ({"compare": plain_key(str(table["compare"]))} if "compare" in table else {})
 
 
 def _split_bins(items: list[Any]) -> list[Any]:
@@ -223,7 +246,11 @@ def _histograms(all_bins: tuple[Bins, ...]) -> tuple[Bins, ...]:
 
 
 def _signals(names: tuple[str, ...]) -> tuple[str, ...]:
-    sets = {"all": tuple(SIGNALS), "none": (), DEFAULT: DEFAULT_SIGNALS}
+    sets = {
+        "all": tuple(it for it in SIGNALS if it not in ON_CHOSEN_STEPS),
+        "none": (),
+        DEFAULT: DEFAULT_SIGNALS,
+    }
     expanded = dict.fromkeys(each for name in map(plain_key, names) for each in sets.get(name, (name,)))
     for name in expanded:
         if name not in SIGNALS:
@@ -238,6 +265,8 @@ def _address(address: str) -> str:
 
 _ITEMS: dict[str, Callable[[list[Any]], list[Any]]] = {
     "ranks": _ranks,
+    **dict.fromkeys(("evidence_steps", "audit_steps"), _spans),
+    "watch": lambda items: list(map(_watch, items)),
     "histograms": _split_bins,
     "rules": lambda items: list(map(alerting.typed_rule, items)),
     "silence": lambda items: list(map(alerting.typed_silence, items)),

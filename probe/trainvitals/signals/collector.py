@@ -75,8 +75,10 @@ class Collector:
     def entries_of(self, signal: str, holdings: Sequence[Holding]) -> list[int]:
         return [self.session.meter.manifest.id_of(holding.entry(signal)) for holding in holdings]
 
-    def states_of(self, stepping: Stepping) -> list[dict[Any, Any]]:
-        """The state of each chosen holding, whether its own optimizer keeps it or one that this steps."""
+    def states_of(
+        self, stepping: Stepping, holdings: Sequence[Holding] | None = None
+    ) -> list[dict[Any, Any]]:
+        """The state of each, or each chosen one, kept by its own optimizer or by one that this steps."""
         nested = [optimizer for trainee, optimizer in self.session.registry.live() if trainee.nested]
         # Hashing a tensor runs Python code; looking up its id does not.
         by_id = {
@@ -85,4 +87,7 @@ class Collector:
             for tensor, state in optimizer.state.items()
             if state
         }
-        return [by_id.get(id(holding.tensor), {}) for holding in stepping.trainee.chosen]
+        return [
+            by_id.get(id(holding.tensor), {})
+            for holding in (stepping.trainee.chosen if holdings is None else holdings)
+        ]

@@ -107,9 +107,9 @@ class Gradients:
     def _take(self, trainee: Trainee, scale: Reading | None) -> Taken:
         # Backward reaches the last parameters first.
         holdings = trainee.holdings[::-1]
-        return self._meter.take(
-            "grad", trainee, holdings, [held.current_gradient() for held in holdings], scale
-        )
+        gradients, witness = [held.current_gradient() for held in holdings], self._meter.witness
+        taken = self._meter.take("grad", trainee, holdings, gradients, scale)
+        return taken._replace(proofs=witness(holdings, gradients, scale) or ()) if witness else taken
 
 
 def add_gradients(draft: Draft, taken: Taken, late_read: LateRead | None) -> None:

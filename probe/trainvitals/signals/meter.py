@@ -1,6 +1,6 @@
 """Measures tensors under their names and shard identities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.protocol import summary
 from trainvitals.protocol.frames import MAX_VALUES
+from trainvitals.protocol.proofs import Proof
 from trainvitals.protocol.selection import Bins
 from trainvitals.signals import histograms
 from trainvitals.transport.manifest import Manifest
@@ -28,10 +29,12 @@ class Taken(NamedTuple):
     signal: str
     measurement: Measurement
     terms: list[Term]
+    proofs: Sequence[Proof] = ()
 
     def add_to(self, draft: Draft) -> None:
         draft.measurements.append(self.measurement)
         draft.terms += self.terms
+        draft.testimony.proofs += self.proofs
         draft.signals.add(self.signal)
 
 
@@ -42,6 +45,8 @@ class Meter:
         self._zero_threshold = zero_threshold
         # By signal, on a step that takes histograms.
         self.bins: dict[str, Bins] = {}
+        # On a step that takes evidence, it is shown the gradients too.
+        self.witness: Callable[..., list[Proof] | None] | None = None
 
     def measure(
         self,

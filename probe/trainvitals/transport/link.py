@@ -67,6 +67,8 @@ class Link:
             self._greeted_at = self.ring.end if self.ring else 0
         elif isinstance(frame, frames.Farewell):
             self.farewell_at = time.monotonic()
+        # A step's evidence can be more than the whole ring.
+        in_ring &= not (isinstance(frame, frames.StepFrame) and frame.testimony)
         # A full queue drops the message; the daemon finds it in the ring, or counts the gap.
         with contextlib.suppress(zmq.Again):
             self._socket.send(self._pointer if in_ring and self._daemon_reads_ring else data, zmq.DONTWAIT)

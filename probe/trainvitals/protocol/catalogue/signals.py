@@ -51,7 +51,13 @@ SIGNALS = {
     "attention": Signal("The largest attention logit, and entropy.", EACH_INTERVAL, False, inside=True),
     "spectrum": Signal("A weight matrix's largest singular value, and stable rank.", EACH_INTERVAL, False),
     "collectives": Signal("Buffers before and after `torch.distributed` calls.", EACH_INTERVAL, False),
+    "evidence": Signal(
+        "Exact digests of parameters and inputs. It waits for the device.", "`evidence_steps`", False
+    ),
+    "audit": Signal("Each operator, run again in float64. It waits for the device.", "`audit_steps`", False),
 }
+# They slow a step many times over, so `all` leaves them out.
+ON_CHOSEN_STEPS = ("evidence", "audit")
 DEFAULT_SIGNALS = tuple(name for name, signal in SIGNALS.items() if signal.default)
 
 ADAM_QUOTIENTS = ("adam_update", "adam_ratio")

@@ -38,6 +38,11 @@ FIGURES_OF_A_TENSOR = {name: column for name, column in _TENSOR.items() if name 
 _PLACE = {name: _TENSOR[name] for name in ("stack", "part")}
 _CYCLE = {"cycle": _TENSOR["cycle"]}
 _PARAMETER = {"name": Column("text", "The parameter.")}
+_OPERATOR = {
+    "rank": Column("int", "Whose it is."),
+    "phase": Column("text", "`forward` or `backward`."),
+    "operator": Column("text", "Such as `aten.mm.default`."),
+}
 _END = {
     "partial": Column("object", "Where a missing rank leaves the figures empty: those of the ranks heard."),
     **_REVISION,
@@ -192,6 +197,65 @@ TABLES: dict[str, dict[str, Column]] = {
         },
         **_REVISION,
     },
+    "evidence": {
+        **_KEY,
+        **_PARAMETER,
+        "stage": Column("text", "[Where in the step](compare.md#evidence) it was read."),
+        "shape": Column("list", "Of the whole tensor."),
+        "dtype": Column("text", "Its type. A gradient that was unscaled is at least float32."),
+        "layout": Column("text", "How it is spread over ranks."),
+        "shards": Column("int", "Logical shards."),
+        "missing_ranks": Column("list", "Ranks that gave no evidence in this step."),
+        "replicas_equal": Column(
+            "bool", "Whether all copies have the same bits. Empty if there is one, or not asked."
+        ),
+        "differing_ranks": Column(
+            "list", "Those that differ from most copies, or all that hold one on a tie."
+        ),
+        "finite": Column("bool", "Whether every element is. The figures below leave the others out."),
+        "sum": Column("float", "In float64."),
+        "l2": Column("float", "In float64."),
+        **{name: _TENSOR[name] for name in ("min", "max")},
+        "sha256": Column("text", "Over the shards' own SHA-256 digests, in order."),
+        "digest": Column("text", "The same for the same bits under any sharding."),
+        "values": Column("floats", "The elements in order, for a tensor of at most 8,192."),
+        "compare": Column("text", "How `compare` is to treat it: `close`, `exact` or `none`."),
+        "error": Column("text", "On the row of a required glob that matches nothing."),
+        **_REVISION,
+    },
+    "inputs": {
+        **_KEY,
+        "identity": Column("text", "A hash of the step's samples, however they were spread."),
+        "samples": Column("int", "How many there were."),
+        **_REVISION,
+    },
+    "audit": {
+        **_KEY,
+        **_OPERATOR,
+        "verdict": Column("text", "`pass`, `fail`, or `skipped` if no call was checked."),
+        "calls": Column("int", "Calls in that phase of the step."),
+        "failed": Column("int", "Those with an element beyond the tolerance."),
+        "skipped": Column("int", "Those that were not checked."),
+        "reason": Column("text", "Why not, for the last of them."),
+        **_REVISION,
+    },
+    "audit_details": {
+        **_KEY,
+        **_OPERATOR,
+        "place": Column("int", "Among the operator's 8 worst results, from 0."),
+        "passed": Column("bool", "Whether every element is within the tolerance."),
+        "block": Column("text", "The block whose call was under way, or that backward had last reached."),
+        "input_dtypes": Column("text", "Of its tensor arguments."),
+        "dtype": Column("text", "Of this result."),
+        "shape": Column("list", "Of this result."),
+        "max_abs_error": Column("float", "The largest distance from the float64 result."),
+        "max_abs_index": Column("list", "Where that is."),
+        "max_rel_error": Column("float", "The largest such distance over the element's own size."),
+        "max_rel_index": Column("list", "Where that is."),
+        "error_balance": Column("float", "Share of elements too high, less the share too low."),
+        "excess": Column("float", "The largest error over what is allowed. Up to 1 passes."),
+        **_REVISION,
+    },
     "ranks": {
         **_KEY,
         "rank": Column("int", "Global rank."),
@@ -243,6 +307,10 @@ ROW_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("scalars", "direction", "spectrum"), ("name",)),
     "histograms": ("signal", "name", "cycle", "rank"),
     "collectives": ("rank", "call_site", "operation", "call"),
+    "evidence": ("name", "stage"),
+    "inputs": (),
+    "audit": ("rank", "phase", "operator"),
+    "audit_details": ("rank", "phase", "operator", "place"),
     "ranks": ("rank",),
     "alerts": ("kind",),
 }
