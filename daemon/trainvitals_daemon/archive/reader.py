@@ -1,30 +1,42 @@
 """The one reader: a run folder, live or finished, as tables with each row's latest revision."""
 
-import gzip
+import copy
 import math
+import re
 import statistics
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import msgspec
 import polars as pl
 
-from trainvitals.protocol.catalogue import ROW_KEYS, TABLES
-from trainvitals_daemon.archive import format
+from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.archive import format, revisions
+from trainvitals_daemon.archive.columns import joined, names_in, schema_of
 from trainvitals_daemon.archive.format import Segment
+from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment
+from trainvitals_daemon.archive.parsing import whole_lines as _whole_lines
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
-# Each of their rows stands alone.
-_NOT_SIGNALS = ("steps", "ranks", "alerts")
+ALL_STEPS = range(-(1 << 62), 1 << 62)
 _LAST_ROWS = 5
-_NUMERIC = ("float", "floats")
+_RECENT_BYTES = 2 << 20
+# Of a daemon that forwards to another, which has the whole rows.
+_FORWARDER = re.compile(r".+\.node-\w{8}")
+_LAST_STEP = re.compile(r"\.steps-\d+-(\d+)\.")
 
 
 class Run:
+    """The tables of a run. In a frame, null is unknown, and NaN is a NaN that the job produced."""
+
+    span = ALL_STEPS
+    # Told the table and, if known, the first step of each file that is read.
+    on_segment: Callable[[str, int | None], None] | None = None
+    _last_bytes: int | None = None
+
     def __init__(self, folder: Path, all_attempts: bool = False) -> None:
         """Unless `all_attempts`, steps that a later attempt ran again are hidden."""
         self.folder = folder
@@ -32,64 +44,131 @@ class Run:
         try:
             self.name = format.read_run_file(folder).run or folder.name
         except OSError as error:
-            runs = sorted(path.parent for path in folder.glob(f"*/{format.RUN_FILE}"))
-            hint = f"; it holds {len(runs)}, such as {runs[-1]}" if runs else f" ({error.strerror})"
-            raise UserError(f"{folder} is neither a run folder nor a log{hint}") from error
+            if runs := runs_in(folder):
+                hint = f"it holds {len(runs)}, such as {runs[-1]}"
+                raise UserError(f"{folder} is not a run folder; {hint}") from error
+            raise UserError(f"{folder} is neither a run folder nor a log ({error.strerror})") from error
+
+    def between(self, first: int, last: int) -> Self:
+        """The run within these steps, both included. Files that lie outside them are not read."""
+        part = copy.copy(self)
+        part.span = range(max(first, self.span.start), min(last + 1, self.span.stop))
+        return part
+
+    def recent(self) -> Self:
+        """The latest attempt's incidents and its last rows of each table, at a cost that does not grow."""
+        part = copy.copy(self)
+        part._last_bytes, part._all_attempts = _RECENT_BYTES, True
+        return part
+
+    def signals(self, table: str = "tensors") -> list[str]:
+        """Those that have rows in a table that is kept by signal."""
+        return sorted({segment.path.parent.name for segment in self._segments(table, ())})
+
+    def frame(
+        self, table: str, signals: tuple[str, ...] = (), columns: Collection[str] | None = None
+    ) -> pl.DataFrame:
+        """All of `chunks` at once, and so all in memory."""
+        return joined(self.chunks(table, signals, columns), schema_of(table, self._kept(table, columns)))
+
+    def chunks(
+        self, table: str, signals: tuple[str, ...] = (), columns: Collection[str] | None = None
+    ) -> Iterator[pl.DataFrame]:
+        """A table in order of attempt and step, about one segment per signal at a time.
+
+        `columns` come with `attempt` and `step`. The rows of a step are never split.
+        """
+        kept = self._kept(table, columns)
+        for chunk in self._visible(table, signals, kept):
+            if signals and "signal" in chunk and table not in format.CSV_TABLES:
+                chunk = chunk.filter(pl.col("signal").is_in(signals))
+            if len(chunk):
+                yield chunk.drop(pl.selectors.by_name(set(chunk.columns) - kept)) if kept else chunk
+
+    def each_row(self, table: str) -> Iterator[Row]:
+        """As they were written, with at least the declared columns. Non-finite numbers are floats again."""
+        blank = dict.fromkeys(TABLES[table])
+        if table in format.CSV_TABLES:
+            return (row for chunk in self.chunks(table) for row in chunk.iter_rows(named=True))
+        lines = (line for chunk in self.chunks(table, columns=[LINE]) for line in chunk[LINE])
+        return (blank | decode_row(line, table) for line in lines)
 
     def rows(self, table: str) -> list[Row]:
-        """Of a JSONL table, all with the same columns. Non-finite numbers are floats again."""
-        rows = self._steps if table == "steps" else self._latest(table)
-        declared = TABLES[table]
-        columns = {**dict.fromkeys(declared), **{name: None for row in rows for name in row}}
-        numeric = [name for name in columns if name not in declared or declared[name].kind in _NUMERIC]
+        """All of `each_row`, all with the same columns."""
+        rows = list(self.each_row(table))
+        columns = names_in(rows)
+        return [row if list(row) == list(columns) else columns | row for row in rows]
 
-        def with_numbers(row: Row) -> Row:
-            row = row | {name: _number(row[name]) for name in numeric if type(row.get(name)) in (str, list)}
-            return (
-                row | {"partial": with_numbers(row["partial"])} if type(row.get("partial")) is dict else row
-            )
+    def _kept(self, table: str, columns: Collection[str] | None) -> set[str] | None:
+        if table not in TABLES:
+            raise UserError(f"there is no table {table!r}; choose from {', '.join(TABLES)}")
+        return None if columns is None else {"attempt", "step", *columns}
 
-        return [
-            columns | with_numbers(row)
-            for row in rows
-            if row["step"] not in self._hidden.get(row["attempt"], ())
-        ]
+    def _visible(self, table: str, signals: tuple[str, ...], kept: set[str] | None) -> Iterator[pl.DataFrame]:
+        for chunk in self._settled(table, signals, kept, self.span):
+            hidden = self._hidden.get(chunk["attempt"][0])
+            yield chunk if hidden is None else chunk.join(hidden, "step", "anti", maintain_order="left")
 
-    def chunks(self, table: str, signals: tuple[str, ...] = ()) -> Iterator[pl.DataFrame]:
-        """A CSV table in order of attempt and step, about one segment per signal at a time."""
-        folders = sorted(self.folder.glob(f"{format.NODES}/*/{table}/*"))
-        segments = [
-            segment
-            if segment.first_step is not None
-            else segment._replace(first_step=_first_step(segment, table))
-            for folder in folders
-            if not signals or folder.name in signals
-            for segment in format.segments_in(folder)
-        ]
-        segments.sort(key=lambda segment: (segment.attempt, segment.first_step, segment.number))
+    def _settled(
+        self, table: str, signals: tuple[str, ...], kept: set[str] | None, span: range
+    ) -> Iterator[pl.DataFrame]:
+        """A step's rows are held back until no segment that is still unread can revise them."""
+        wanted = kept and {*kept, *revisions.deciding_columns(table)}
+        last_bytes = None if table == "alerts" else self._last_bytes
+        listed = [it for it in self._segments(table, signals) if _may_overlap(it, span)]
+        nodes = {node: number for number, node in enumerate(sorted({_node(it, table) for it in listed}))}
+        # Finding where an open segment begins is not worth while if all fit in memory anyway.
+        fits = len(listed) == 1 or last_bytes is not None
+        placed = sorted(
+            (it._replace(first_step=ALL_STEPS.start if fits else _first_step(it, table)) for it in listed),
+            key=lambda segment: (segment.attempt, segment.first_step, segment.number),
+        )
         pending: list[pl.DataFrame] = []
-        for segment, following in zip(segments, [*segments[1:], None], strict=False):
-            node = pl.lit(segment.path.parents[2].name)
-            rows = pl.concat([*pending, _read_csv(segment, table).with_columns(node=node)])
+        for segment, following in zip(placed, [*placed[1:], None], strict=False):
+            if self.on_segment:
+                self.on_segment(table, None if fits else segment.first_step)
+            rows = read_segment(segment, table, wanted, last_bytes).with_columns(
+                pl.lit(nodes[_node(segment, table)]).alias(revisions.NODE),
+                pl.lit(segment.number).alias(revisions.SEGMENT),
+            )
+            rows = joined([*pending, rows.filter(pl.col("step").is_between(span.start, span.stop - 1))])
             continues = following is not None and following.attempt == segment.attempt
             settled = pl.col("step") < following.first_step if following and continues else pl.lit(True)
-            pending = [rows.filter(~settled)]
-            rows = rows.filter(settled, ~pl.col("step").is_in(list(self._hidden.get(segment.attempt, ()))))
-            if len(rows):
-                yield _latest_revisions(rows)
+            pending = [rows.filter(~settled)] if continues else []
+            if len(rows := rows.filter(settled)):
+                yield revisions.latest(rows, table)
+
+    def _segments(self, table: str, signals: tuple[str, ...]) -> list[Segment]:
+        ran = {
+            node: {segment.attempt for segment in format.segments_in(node / "steps")}
+            for node in _folders(self.folder / format.NODES)
+        }
+        merged = {attempt for node in ran if not _FORWARDER.fullmatch(node.name) for attempt in ran[node]}
+        newest = max((attempt for attempts in ran.values() for attempt in attempts), default=0)
+        segments = []
+        for node in ran:
+            folders = [node / table]
+            if table in format.CSV_TABLES:
+                folders = [it for it in _folders(node / table) if not signals or it.name in signals]
+            for folder in folders:
+                found = format.segments_in(folder)
+                if _FORWARDER.fullmatch(node.name):
+                    found = [segment for segment in found if segment.attempt not in merged]
+                if self._last_bytes is not None:
+                    found = [it for it in found if it.attempt == newest]
+                    found = found if table == "alerts" else _last_of(found, self._last_bytes)
+                segments += found
+        return segments
 
     @cached_property
-    def _steps(self) -> list[Row]:
-        return self._latest("steps")
-
-    @cached_property
-    def _hidden(self) -> dict[int, set[int]]:
-        if self._all_attempts:
+    def _hidden(self) -> dict[int, pl.DataFrame]:
+        """By attempt, the steps that a later one ran again."""
+        if self._all_attempts or len({segment.attempt for segment in self._segments("steps", ())}) < 2:
             return {}
-        ran: dict[int, set[int]] = {}
-        for row in self._steps:
-            ran.setdefault(row["attempt"], set()).add(row["step"])
-        first_skip = min((row["attempt"] for row in self._steps if row.get("skipped")), default=math.inf)
+        steps = joined(self._settled("steps", (), {"skipped"}, ALL_STEPS), schema_of("steps", ["attempt"]))
+        if not len(steps):
+            return {}
+        first_skip = min(steps.filter("skipped")["attempt"].unique(), default=math.inf)
         # An optimizer does not count skipped steps, so after one its numbers lag behind ours.
         trusted_from = {
             record.attempt: record.numbered_from
@@ -97,28 +176,34 @@ class Run:
             if record.step_source != "guess"
             and (record.step_source != "optimizer" or record.attempt <= first_skip)
         }
-        hidden, later = {}, set[int]()
-        for attempt in sorted(ran, reverse=True):
-            hidden[attempt] = ran[attempt] & later
-            later |= {step for step in ran[attempt] if step >= trusted_from.get(attempt, math.inf)}
+        hidden, later = {}, steps.select("step").clear()
+        for attempt in steps["attempt"].unique().sort(descending=True):
+            ran = steps.filter(attempt=attempt).select("step")
+            hidden[attempt] = ran.join(later, "step", "semi")
+            if attempt in trusted_from:
+                later = pl.concat([later, ran.filter(pl.col("step") >= trusted_from[attempt])])
         return hidden
 
-    def _latest(self, table: str) -> list[Row]:
-        """Where several nodes wrote a row, the one that lacks the fewest ranks."""
-        latest: dict[tuple[Any, ...], Row] = {}
-        for folder in sorted(self.folder.glob(f"{format.NODES}/*/{table}")):
-            for key, row in _rows_of_node(folder, table).items():
-                if key not in latest or _lacks(row) <= _lacks(latest[key]):
-                    latest[key] = row
-        # The rows of a step stay in the order in which the model made them.
-        return [
-            latest[key] for key in sorted(latest, key=lambda key: key if table in _NOT_SIGNALS else key[:2])
-        ]
+
+def runs_in(archive: Path) -> list[Path]:
+    return [folder for folder in _folders(archive) if (folder / format.RUN_FILE).is_file()]
+
+
+def last_change(folder: Path) -> float:
+    """When a step or an incident was last written to a run, or anything to a log."""
+    if not (folder / format.RUN_FILE).exists():
+        return max(map(_modified, [folder, *folder.rglob("*")]))
+    nodes = _folders(folder / format.NODES)
+    segments = (
+        it for node in nodes for name in ("steps", "alerts") for it in format.segments_in(node / name)
+    )
+    return max(map(_modified, [folder / format.RUN_FILE, *(segment.path for segment in segments)]))
 
 
 def end_losses(folder: Path, attempt: int) -> tuple[float, float] | None:
     """The loss with which an attempt began and ended, from only its first and last segments."""
-    nodes = (format.segments_in(steps) for steps in sorted(folder.glob(f"{format.NODES}/*/steps")))
+    folders = sorted(_folders(folder / format.NODES), key=lambda node: bool(_FORWARDER.fullmatch(node.name)))
+    nodes = (format.segments_in(node / "steps") for node in folders)
     segments = next(filter(None, ([it for it in node if it.attempt == attempt] for node in nodes)), None)
     try:
         first = _whole_lines(segments[0]).split(b"\n", 1)[:1] if segments else []
@@ -131,78 +216,42 @@ def end_losses(folder: Path, attempt: int) -> tuple[float, float] | None:
         return None
 
 
-def _rows_of_node(folder: Path, table: str) -> dict[tuple[Any, ...], Row]:
-    rows: dict[tuple[Any, ...], Row] = {}
-    revisions = {}
-    for segment in format.segments_in(folder):
-        try:
-            for row in msgspec.json.Decoder(dict[str, Any]).decode_lines(_whole_lines(segment)):
-                key = (row["attempt"], row["step"], *(row[name] for name in ROW_KEYS[table]))
-                if key not in rows or _lacks(row) <= _lacks(rows[key]):
-                    rows[key] = row
-                revisions[key[:2]] = row["revision"]
-        except (msgspec.DecodeError, KeyError) as error:
-            raise UserError(f"{segment.path} is damaged: {error}") from error
-    # A signal's rows are replaced all together, since a late pipeline stage can change their names.
-    return {
-        key: row
-        for key, row in rows.items()
-        if table in _NOT_SIGNALS or row["revision"] == revisions[key[:2]]
-    }
+def _folders(parent: Path) -> list[Path]:
+    """Hidden ones hold a daemon's own state."""
+    return sorted(path for path in parent.glob("[!.]*") if path.is_dir())
 
 
-def _lacks(row: Row) -> int:
-    return len(row.get("missing_ranks") or ()) + (type(row.get("partial")) is dict)
-
-
-def _number(value: Any) -> Any:
-    return [_number(item) for item in value] if isinstance(value, list) else float(value)
-
-
-def _whole_lines(segment: Segment) -> bytes:
-    """A last line without its newline is still being written, or was torn."""
+def _modified(path: Path) -> float:
     try:
-        try:
-            data = segment.path.read_bytes()
-        except FileNotFoundError:
-            # It was compressed since it was listed.
-            (segment,) = (
-                other for other in format.segments_in(segment.path.parent) if other[:2] == segment[:2]
-            )
-            data = segment.path.read_bytes()
-        if segment.path.suffix == ".gz":
-            data = gzip.decompress(data)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(f"cannot read {segment.path}: {error}") from error
-    return data[: data.rfind(b"\n") + 1]
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
 
 
-def _read_csv(segment: Segment, table: str) -> pl.DataFrame:
-    types = format.schema(table)
-    data = _whole_lines(segment)
+def _last_of(segments: list[Segment], wanted_bytes: int) -> list[Segment]:
+    """A segment that has only just begun does not have enough."""
     try:
-        rows = pl.read_csv(data, schema_overrides=types) if data else pl.DataFrame(schema=types)
-        later = [pl.lit(None, types[name]).alias(name) for name in format.LATER_COLUMNS if name not in rows]
-        rows = rows.with_columns(later).select(*types)
-    except pl.exceptions.PolarsError as error:
-        raise UserError(f"{segment.path} is damaged: {str(error).splitlines()[0]}") from error
-    return rows.with_columns(format.unquote_formulas(pl.col(*format.NAME_COLUMNS)))
+        return (
+            segments[-1:] if segments and segments[-1].path.stat().st_size > wanted_bytes else segments[-2:]
+        )
+    except FileNotFoundError:
+        return segments[-2:]
+
+
+def _node(segment: Segment, table: str) -> Path:
+    return segment.path.parents[1 + (table in format.CSV_TABLES)]
+
+
+def _may_overlap(segment: Segment, span: range) -> bool:
+    last = _LAST_STEP.search(segment.path.name)
+    return (
+        segment.first_step is None
+        or not last
+        or (segment.first_step < span.stop and int(last[1]) >= span.start)
+    )
 
 
 def _first_step(segment: Segment, table: str) -> int:
-    return int(_read_csv(segment, table)["step"].to_numpy().min(initial=1 << 62))
-
-
-def _latest_revisions(rows: pl.DataFrame) -> pl.DataFrame:
-    """A revision replaces all of a node's rows of a step and signal. Between nodes, a whole row wins."""
-    key = [
-        name for name in ("step", "rank", "micro_batch", "signal", "name", "cycle") if name in rows.columns
-    ]
-    is_whole = pl.col("sampled_fraction").is_not_null()
-    return (
-        rows.filter(pl.col("revision") == pl.col("revision").max().over("node", "step", "signal"))
-        .filter(is_whole | ~is_whole.any().over(key))
-        .unique(key, keep="last", maintain_order=True)
-        .drop("node")
-        .sort("step", "signal", maintain_order=True)
-    )
+    if segment.first_step is not None:
+        return segment.first_step
+    return int(read_segment(segment, table, ["step"])["step"].to_numpy().min(initial=ALL_STEPS.stop))
