@@ -26,11 +26,14 @@ def run_demo(flags: Mapping[str, str | None]) -> int:
     )
     from trainvitals_daemon.archive.reader import Run
     from trainvitals_daemon.cli.summary import console, print_summary
+    from trainvitals_daemon.page.report import content, page
     from trainvitals_daemon.reports.figures import save_figures
 
-    print_summary(outcome.attempts)
+    print_summary(outcome.attempts, suggest_report=False)
     for attempt in outcome.attempts:
         folder = Path(attempt.folder)
-        names = [path.name for path in save_figures(Run(folder), folder / "figures")]
-        console.print(f"  figures    {folder / 'figures'}: {', '.join(names)}")
+        figures = list(save_figures(Run(folder), folder / "figures"))
+        console.print(f"  figures    {folder / 'figures'} ({len(figures)} PNG files)")
+        (folder / "report.html").write_text(page(content([Run(folder)])), "utf-8")
+        console.print(f"  report     {folder / 'report.html'}")
     return outcome.status or int(not outcome.attempts)

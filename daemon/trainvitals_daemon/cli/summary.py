@@ -4,22 +4,22 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-
+from trainvitals_daemon.analysis.series import series
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.detectors.incidents import describe
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.ingest.status import AttemptStatus
-from trainvitals_daemon.merge.scalars import Row
+from trainvitals_daemon.terminal.console import STYLES, plain_console
 
 _MAX_INCIDENTS = 10
-_STYLES = {"warning": "yellow", "critical": "bold red"}
+# Of a longer run only the end is read, so that the summary never holds up the job's exit.
+_MAX_STEPS = 20_000
 
-# Standard output belongs to the job, and names are the user's text.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+# Standard output belongs to the job.
+console = plain_console(stderr=True)
 
 
-def print_summary(attempts: Sequence[AttemptStatus]) -> None:
+def print_summary(attempts: Sequence[AttemptStatus], suggest_report: bool = True) -> None:
     if not attempts:
         console.print(
             "trainvitals: no training step arrived. Run `trainvitals doctor` with the job's Python."
@@ -39,28 +39,28 @@ def print_summary(attempts: Sequence[AttemptStatus]) -> None:
             console.print(f"  note: {note}")
         if attempt.folder:
             console.print(f"  archive    {shlex.quote(attempt.folder)}")
+            if suggest_report:
+                console.print(f"  report     trainvitals report {shlex.quote(attempt.folder)}")
 
 
 def _print_figures(attempt: AttemptStatus) -> None:
     if not attempt.folder:
         raise UserError("it could not be written")
     run = Run(Path(attempt.folder), all_attempts=True)
-    steps, incidents = (
-        [row for row in run.rows(table) if row["attempt"] == attempt.attempt] for table in ("steps", "alerts")
-    )
+    is_long = attempt.steps > _MAX_STEPS
+    steps = (run.recent() if is_long else run).frame("steps", columns=["loss", "grad_norm"])
+    steps = steps.filter(attempt=attempt.attempt)
+    incidents = [row for row in run.rows("alerts") if row["attempt"] == attempt.attempt]
     for label, column in (("loss", "loss"), ("grad norm", "grad_norm")):
-        if values := _known(steps, column):
+        known = series(steps, column)
+        if values := known.values.tolist():
             peak = max(values, key=lambda value: value if value == value else 0)
-            console.print(
-                f"  {label:10} {values[0]:.4g} at first, {values[-1]:.4g} at last, {peak:.4g} at most"
-            )
+            start, since = (f"step {known.steps[0]}", " since") if is_long else ("first", "")
+            ends = f"{values[0]:.4g} at {start}, {values[-1]:.4g} at last"
+            console.print(f"  {label:10} {ends}, {peak:.4g} at most{since}")
     for incident in incidents[:_MAX_INCIDENTS]:
-        console.print(f"  {describe(incident)}", style=_STYLES[incident["severity"]])
+        console.print(f"  {describe(incident)}", style=STYLES[incident["severity"]])
     if len(incidents) > _MAX_INCIDENTS:
         console.print(f"  and {len(incidents) - _MAX_INCIDENTS} more incidents")
     elif not incidents:
         console.print("  no incidents", style="green")
-
-
-def _known(rows: Sequence[Row], column: str) -> list[float]:
-    return [row[column] for row in rows if row[column] is not None]

@@ -1,4 +1,4 @@
-"""The scalars in one TensorBoard event file. The tensorboard package would bring gRPC and a server along."""
+"""The records of a TensorBoard event file. The tensorboard package would bring gRPC and a server along."""
 
 import struct
 from collections.abc import Iterator
@@ -11,24 +11,36 @@ from google.protobuf.message import DecodeError
 
 from trainvitals_daemon.importers.file import TORN, LogFile
 
-# The fields of tensorflow.Event that scalars use.
+# The fields of tensorflow.Event that scalars, histograms and text use.
 _SCHEMA = """
 name: "event.proto"
 message_type { name: "Event"
   field { name: "wall_time" number: 1 type: TYPE_DOUBLE }
   field { name: "step" number: 2 type: TYPE_INT64 }
+  field { name: "file_version" number: 3 type: TYPE_STRING }
   field { name: "summary" number: 5 type_name: "Summary" } }
 message_type { name: "Summary"
   field { name: "value" number: 1 type_name: "Value" label: LABEL_REPEATED } }
 message_type { name: "Value"
   field { name: "tag" number: 1 type: TYPE_BYTES }
   field { name: "simple_value" number: 2 type: TYPE_FLOAT }
-  field { name: "tensor" number: 8 type_name: "Tensor" } }
+  field { name: "histo" number: 5 type_name: "Histogram" }
+  field { name: "tensor" number: 8 type_name: "Tensor" }
+  field { name: "metadata" number: 9 type_name: "Metadata" } }
+message_type { name: "Metadata" field { name: "plugin_data" number: 1 type_name: "Plugin" } }
+message_type { name: "Plugin" field { name: "plugin_name" number: 1 type: TYPE_BYTES } }
+message_type { name: "Histogram"
+  field { name: "min" number: 1 type: TYPE_DOUBLE }
+  field { name: "max" number: 2 type: TYPE_DOUBLE }
+  field { name: "num" number: 3 type: TYPE_DOUBLE }
+  field { name: "bucket_limit" number: 6 type: TYPE_DOUBLE label: LABEL_REPEATED }
+  field { name: "bucket" number: 7 type: TYPE_DOUBLE label: LABEL_REPEATED } }
 message_type { name: "Tensor"
   field { name: "dtype" number: 1 type: TYPE_INT32 }
   field { name: "tensor_content" number: 4 type: TYPE_BYTES }
   field { name: "float_val" number: 5 type: TYPE_FLOAT label: LABEL_REPEATED }
-  field { name: "double_val" number: 6 type: TYPE_DOUBLE label: LABEL_REPEATED } }
+  field { name: "double_val" number: 6 type: TYPE_DOUBLE label: LABEL_REPEATED }
+  field { name: "string_val" number: 8 type: TYPE_BYTES label: LABEL_REPEATED } }
 """
 _FLOAT_TYPES = {1: struct.Struct("<f"), 2: struct.Struct("<d")}
 # A record is its length, the length's checksum, the event and the event's checksum.
@@ -58,6 +70,13 @@ def scalars_in(file: LogFile) -> Iterator[Scalar]:
             value = item.simple_value if item.HasField("simple_value") else _only_element(item.tensor)
             if value is not None:
                 yield Scalar(event.wall_time, event.step, item.tag.decode(errors="replace"), value)
+
+
+def event_record(**fields: Any) -> bytes:
+    """One event, as it lies in a file."""
+    event: bytes = _event_class()(**fields).SerializeToString()
+    length = _HEADER.pack(len(event), _checksum(len(event).to_bytes(8, "little")))
+    return length + event + _CHECKSUM.pack(_checksum(event))
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainvitals_daemon.importers.columns import column_of
 from trainvitals_daemon.importers.file import TORN, LogFile, json_fault
-from trainvitals_daemon.importers.records import Record, flattened, records_of, records_of_objects
+from trainvitals_daemon.importers.records import Record, flattened, records_of
 
 _OBJECT = re.compile(r'\{\s*"')
 _NAME = re.compile(r'[{,]\s*"([^"\n]{1,80})"\s*:')
@@ -22,14 +22,19 @@ def recognises(file: LogFile) -> bool:
 
 
 def read(file: LogFile) -> Iterator[Record]:
-    if isinstance(file.document, list):
-        return records_of_objects(file, file.document)
-    if isinstance(file.document, dict):
-        return records_of_objects(file, [file.document])
-    return records_of(file, _objects(file), "line")
+    unit, found = objects(file)
+    return records_of(file, ((place, flattened(entry)) for place, entry in found), unit)
 
 
-def _objects(file: LogFile) -> Iterator[tuple[int, dict[str, Any]]]:
+def objects(file: LogFile) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
+    """What places in the file are counted in, and each object with its place."""
+    if file.document is None:
+        return "line", _on_lines(file)
+    entries = file.document if isinstance(file.document, list) else [file.document]
+    return "entry", ((place, entry) for place, entry in enumerate(entries, 1) if isinstance(entry, dict))
+
+
+def _on_lines(file: LogFile) -> Iterator[tuple[int, dict[str, Any]]]:
     """A rank's or a logger's prefix may stand before an object, and other output between them."""
     decode = json.JSONDecoder().raw_decode
     lines = file.text.split("\n")
@@ -38,7 +43,7 @@ def _objects(file: LogFile) -> Iterator[tuple[int, dict[str, Any]]]:
         while start := _OBJECT.search(line, end):
             try:
                 entry, end = decode(line, start.start())
-                yield number, flattened(entry)
+                yield number, entry
             except (ValueError, RecursionError) as error:
                 if number == len(lines):
                     file.note(TORN, f"line {number}")

@@ -7,24 +7,34 @@ from pathlib import Path
 import polars as pl
 
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals.protocol.settings import Settings, load
+from trainvitals.protocol.settings import load
+from trainvitals_daemon.archive.columns import conformed, frame_of, schema_of, whole_if_whole
 from trainvitals_daemon.archive.reader import Run
-from trainvitals_daemon.detectors.incidents import Incidents
+from trainvitals_daemon.importers import module_diag
 from trainvitals_daemon.importers.attempts import Attempt, Attempts
 from trainvitals_daemon.importers.columns import best_names, column_of
+from trainvitals_daemon.importers.details import Details
 from trainvitals_daemon.importers.file import LogFile
 from trainvitals_daemon.importers.records import Record
+from trainvitals_daemon.importers.replay import replay
 from trainvitals_daemon.merge.scalars import Row
-from trainvitals_daemon.merge.step import MergedStep
 
 # The years 2001 to 5138 in seconds. Less is time since the start, and more is in milliseconds.
 _EARLIEST, _LATEST = 1e9, 1e11
+_OWN_TABLES = ("steps", "alerts")
 
 
 class Log(Run):
     """Stands in for a run folder. `folder` is the path given, which is usually a file."""
 
-    def __init__(self, path: Path, file: LogFile, records: Iterable[Record], all_attempts: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        file: LogFile,
+        records: Iterable[Record],
+        all_attempts: bool,
+        details: Details | None = None,
+    ) -> None:
         self.folder = path
         self.name = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
         reader = Attempts(file)
@@ -34,29 +44,48 @@ class Log(Run):
         self._replaced = {} if all_attempts else _run_again(attempts)
         if hidden := sum(map(len, self._replaced.values())):
             file.note(f"a restart ran {hidden:,} steps again; --all-attempts also shows the earlier ones")
+        self._details = details or module_diag.take_layers(file, reader.names, attempts)
         columns = _columns(list(reader.names), attempts)
-        if not {"loss", "grad_norm"} & set(columns.values()):
+        if not {"loss", "grad_norm", "partial_grad_norm"} & set(columns.values()):
             file.note("no column is named as a loss or a gradient norm, so no alert on these can be raised")
         blank = _blank("steps") | {"missing_ranks": [], "revision": 0} | dict.fromkeys(columns.values())
         self._by_attempt = {attempt.number: _step_rows(attempt, columns, blank) for attempt in attempts}
         self.notes = list(file.notes.values())
 
-    def rows(self, table: str) -> list[Row]:
-        tables = self._by_attempt if table == "steps" else self._alerts if table == "alerts" else {}
-        return [
-            row
-            for attempt, rows in tables.items()
-            for row in rows
-            if row["step"] not in self._replaced.get(attempt, ())
-        ]
+    def signals(self, table: str = "tensors") -> list[str]:
+        return self._details.signals(table)
 
-    def chunks(self, table: str, signals: tuple[str, ...] = ()) -> Iterator[pl.DataFrame]:
-        return iter(())
+    def each_row(self, table: str) -> Iterator[Row]:
+        if table not in _OWN_TABLES:
+            return (row for chunk in self.chunks(table) for row in _with_whole_counts(chunk.to_dicts()))
+        return (
+            row
+            for attempt, rows in (self._by_attempt if table == "steps" else self._alerts).items()
+            for row in rows
+            if row["step"] in self.span and row["step"] not in self._replaced.get(attempt, ())
+        )
+
+    def _visible(self, table: str, signals: tuple[str, ...], kept: set[str] | None) -> Iterator[pl.DataFrame]:
+        if table in _OWN_TABLES:
+            yield frame_of(list(self.each_row(table)), table, kept)
+            return
+        for chunk in self._details.chunks(table, signals, self.span):
+            for (attempt,), rows in chunk.partition_by("attempt", as_dict=True).items():
+                replaced = pl.col("step").is_in(list(self._replaced.get(attempt, ())))
+                rows = rows.filter(~replaced, pl.col("step").is_between(self.span.start, self.span.stop - 1))
+                yield conformed(rows.with_columns(revision=0), schema_of(table, kept))
 
     @cached_property
     def _alerts(self) -> dict[int, list[Row]]:
         loaded = load()
-        return {attempt: _replay(attempt, rows, loaded) for attempt, rows in self._by_attempt.items()}
+        return {
+            attempt: replay(attempt, rows, self._details, loaded)
+            for attempt, rows in self._by_attempt.items()
+        }
+
+
+def _with_whole_counts(rows: list[Row]) -> Iterator[Row]:
+    return (row | {"counts": whole_if_whole(row["counts"])} if "counts" in row else row for row in rows)
 
 
 def _blank(table: str) -> Row:
@@ -105,10 +134,3 @@ def _step_rows(attempt: Attempt, columns: dict[str, str], blank: Row) -> list[Ro
             row["time"] /= 1000
         rows.append(row)
     return rows
-
-
-def _replay(attempt: int, rows: list[Row], loaded: Settings) -> list[Row]:
-    incidents = Incidents(loaded.rules, loaded.silence)
-    events = [event for row in rows for event in incidents.observe(MergedStep(row))]
-    latest = {(event.row["step"], event.row["kind"]): event.row for event in [*events, *incidents.finish()]}
-    return [_blank("alerts") | latest[key] | {"attempt": attempt} for key in sorted(latest)]

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from trainvitals_daemon.importers import (
     delimited,
+    expert_freq,
     hugging_face,
     json_lines,
     json_lists,
     llmc,
     megatron,
     megatron_golden,
+    msprobe,
     tensorboard,
 )
+from trainvitals_daemon.importers.details import Details
 from trainvitals_daemon.importers.file import LogFile
 from trainvitals_daemon.importers.log import Log
 from trainvitals_daemon.importers.records import Record
@@ -24,6 +27,11 @@ class Importer(NamedTuple):
     read: Callable[[LogFile], Iterator[Record]]
 
 
+# Those that give more than steps. They are asked first.
+DETAILED_IMPORTERS: dict[str, tuple[Callable[[LogFile], bool], Callable[[LogFile], Details]]] = {
+    "msprobe": (msprobe.recognises, msprobe.Monitor),
+    "expert-freq": (expert_freq.recognises, expert_freq.read),
+}
 # The first that recognises a file reads it. Printed logs come before JSON, which they often quote.
 IMPORTERS = {
     "tensorboard": Importer(tensorboard.recognises, tensorboard.read),
@@ -39,12 +47,16 @@ IMPORTERS = {
 
 
 def holds_log(folder: Path) -> bool:
-    return hugging_face.find_state(folder) is not None or tensorboard.recognises(LogFile(folder))
+    file = LogFile(folder)
+    return bool(hugging_face.find_state(folder) or msprobe.recognises(file) or tensorboard.recognises(file))
 
 
 def read_log(path: Path, all_attempts: bool = False) -> Log:
     """Of a file, or of a folder that `holds_log`."""
     file = LogFile(hugging_face.find_state(path) or path)
+    for recognises, read in DETAILED_IMPORTERS.values():
+        if recognises(file):
+            return Log(path, file, (details := read(file)).records(), all_attempts, details)
     for importer in IMPORTERS.values():
         if importer.recognises(file):
             return Log(path, file, importer.read(file), all_attempts)

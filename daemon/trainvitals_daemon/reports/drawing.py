@@ -1,77 +1,187 @@
-"""What all figures share."""
+"""Draws a sheet with Matplotlib."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from trainvitals.protocol.summary import Floats
+from trainvitals_daemon.charts.model import (
+    GREY,
+    HEAT_COLOURS,
+    SEVERITY_COLOURS,
+    Heat,
+    Line,
+    Lines,
+    Sheet,
+    thinned,
+)
 from trainvitals_daemon.merge.scalars import Row
+from trainvitals_daemon.text import printable
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are the user's text
     "axes.formatter.use_mathtext": False,
+    "axes.formatter.useoffset": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
-    "axes.titlesize": 11,
+    "axes.titlesize": 9.5,
     "grid.alpha": 0.25,
     "legend.frameon": False,
     "legend.fontsize": 8,
-    "font.size": 9,
+    "font.size": 8.5,
 }
-MAX_POINTS = 2000
-_COLOURS = {"warning": "#e69f00", "critical": "#d62728"}
-_MAX_LABELLED_INCIDENTS = 8
+_STYLES: dict[str, dict[str, Any]] = {
+    "solid": {"linewidth": 1.2},
+    "faint": {"linewidth": 0.9, "alpha": 0.35},
+    "dashed": {"linewidth": 1.2, "linestyle": "--"},
+    "points": {"linestyle": "", "marker": "o", "markersize": 4, "markevery": None},
+}
+_MOST_POINTS = 2000
+_MOST_ROW_LABELS, _MOST_IN_LEGEND, _MOST_INSIDE, _MOST_NAMED_INCIDENTS = 24, 12, 4, 4
+_LONGEST_LABEL = 48
+# Matplotlib's ticks overflow near the end of the floats.
+_LARGEST = 1e150
 
 
-def thinned(steps: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """At most MAX_POINTS of a long series: each stretch's lowest and highest, so that peaks survive."""
-    if len(values) <= MAX_POINTS:
-        return steps, values
-    kept = set()
-    for stretch in np.array_split(np.arange(len(values)), MAX_POINTS // 2):
-        finite = stretch[np.isfinite(values[stretch])]
-        kept |= (
-            {finite[values[finite].argmin()], finite[values[finite].argmax()]}
-            if len(finite)
-            else {stretch[0]}
-        )
-        # A step of NaN marks a restart, where the line must break.
-        kept.update(stretch[np.isnan(steps[stretch])])
-    return steps[sorted(kept)], values[sorted(kept)]
+def draw_sheet(sheet: Sheet, run: str, incidents: Sequence[Row]) -> Figure:
+    rows = math.ceil(len(sheet.panels) / sheet.columns)
+    height = {1: 3.8, 2: 3.2, 3: 2.9}.get(sheet.columns, 2.1) if rows > 1 else 4.4
+    figure = Figure(figsize=(12 if sheet.columns < 3 else 15, rows * height + 0.7), layout="constrained")
+    notes = f"\n{'; '.join(sheet.notes)}" if sheet.notes else ""
+    figure.suptitle(f"{_label(run)}  ·  {printable(sheet.title)}{notes}", x=0.008, ha="left", fontsize=11)
+    first: Axes | None = None
+    for at, panel in enumerate(sheet.panels):
+        if not panel.title:
+            continue
+        by_step = panel.x_label == "step"
+        axes = figure.add_subplot(rows, sheet.columns, at + 1, sharex=first if by_step else None)
+        if isinstance(panel, Heat):
+            _draw_heat(axes, panel)
+        else:
+            _draw_lines(axes, panel)
+            _add_legend(axes, sheet, at)
+        is_lowest = at + sheet.columns >= len(sheet.panels)
+        axes.set(title=_label(panel.title), xlabel=panel.x_label if is_lowest or not by_step else "")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        if by_step:
+            first = first or axes
+            for severity, colour in SEVERITY_COLOURS.items():
+                steps = [incident["step"] for incident in incidents if incident["severity"] == severity]
+                for step in steps[:_MOST_POINTS]:
+                    axes.axvline(step, color=colour, linestyle=":", linewidth=1.1, zorder=1.5)
+    _name_incidents(figure, incidents)
+    return figure
 
 
-def draw_line(axes: Axes, steps: Floats, values: Floats, **style: Any) -> None:
-    """Gaps stay gaps, and a point between two of them gets a dot."""
-    steps, values = thinned(steps, np.where(np.isfinite(values), values, np.nan))
-    present = np.pad(np.isfinite(values), 1)
-    lonely = present[1:-1] & ~present[:-2] & ~present[2:]
-    axes.plot(steps, values, **{"linewidth": 1.1, "marker": ".", "markevery": lonely.tolist(), **style})
-
-
-def use_log_scale(axes: Axes, values: Floats) -> None:
-    """Only where the values span enough to need it."""
-    positive = values[np.isfinite(values) & (values > 0)]
-    if len(positive) and positive.max() > 10 * positive.min():
+def _draw_lines(axes: Axes, panel: Lines) -> None:
+    for line in panel.lines:
+        values = np.where(np.abs(line.y) < _LARGEST, line.y, np.nan)
+        steps, values = thinned(line.x, values, _MOST_POINTS)
+        # A point between two gaps gets a dot.
+        present = np.pad(np.isfinite(values), 1)
+        lonely = present[1:-1] & ~present[:-2] & ~present[2:]
+        style = {"marker": "." if lonely.any() else "", "markevery": lonely.tolist()} | _STYLES[line.style]
+        axes.plot(steps, values, color=line.colour, **style)
+    axes.grid()
+    if not panel.lines:
+        axes.text(0.5, 0.5, panel.absence, transform=axes.transAxes, ha="center", color=GREY)
+        axes.set_yticks([])
+    elif panel.is_logarithmic():
         axes.set_yscale("log", nonpositive="mask")
+        low, high = axes.get_ylim()
         # Whole decades alone can leave a narrow range with a single label.
-        if positive.max() < 1000 * positive.min():
+        if high < 1000 * low:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
+    else:
+        if panel.scale == "zero" and axes.dataLim.y0 >= 0:
+            axes.set_ylim(0, 1.05 * axes.dataLim.y1 or 1)
+        if 1e4 <= axes.dataLim.y1 < 1e12:
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def finish_axes(axes: Axes, title: str, incidents: Sequence[Row], labelled: bool = False) -> None:
-    axes.set(title=title, xlabel="step")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    for number, incident in enumerate(incidents):
-        shown = labelled and number < _MAX_LABELLED_INCIDENTS
-        label = f"{incident['kind']} at {incident['step']}: {incident['name'] or incident['severity']}"
-        colour = _COLOURS[incident["severity"]]
-        axes.axvline(
-            incident["step"], color=colour, linestyle=":", linewidth=1, label=label if shown else None
-        )
+def _add_legend(axes: Axes, sheet: Sheet, at: int) -> None:
+    """A few lines are named inside the panel. More are named beside it, once for a row that shares them."""
+    named = _named(sheet.panels[at])
+    following = sheet.panels[at + 1 : at + 2] if (at + 1) % sheet.columns else []
+    if not named or any(
+        [it.label for it in _named(panel)] == [it.label for it in named] for panel in following
+    ):
+        return
+    chosen = [named[it] for it in _spaced(len(named), _MOST_IN_LEGEND)]
+    handles = [Line2D([], [], color=line.colour, **_STYLES[line.style]) for line in chosen]
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 7}
+    place: dict[str, Any] = beside if len(named) > _MOST_INSIDE else {}
+    # Given afterwards, since Matplotlib drops a label that starts with an underscore.
+    legend = axes.legend(handles, ["."] * len(chosen), **place)
+    for text, line in zip(legend.get_texts(), chosen, strict=True):
+        text.set_text(_label(line.label))
+
+
+def _named(panel: Lines | Heat) -> list[Line]:
+    return [line for line in panel.lines if line.label] if isinstance(panel, Lines) else []
+
+
+def _draw_heat(axes: Axes, panel: Heat) -> None:
+    low, high = panel.limits()
+    middles = np.arange(len(panel.rows), dtype=float) if isinstance(panel.rows, list) else panel.rows
+    mesh = axes.pcolormesh(
+        _edges(panel.x),
+        _edges(middles),
+        np.ma.masked_invalid(panel.values).clip(low, high),
+        norm=(Normalize if panel.scale == "linear" else LogNorm)(low, high),
+        cmap=LinearSegmentedColormap.from_list("", HEAT_COLOURS[panel.scale]),
+        zorder=1,
+    )
+    axes.set_facecolor("0.8")
+    if isinstance(panel.rows, list):
+        labelled = _spaced(len(panel.rows), _MOST_ROW_LABELS)
+        axes.set_yticks(labelled, [_label(panel.rows[row]) for row in labelled], fontsize=7)
+        axes.invert_yaxis()
+    ticks = {"ratio": [low, 1, high], "log": np.geomspace(max(low, 1e-300), abs(high), 4).tolist()}.get(
+        panel.scale
+    )
+    unit = "x" * (panel.scale == "ratio")
+    bar = axes.figure.colorbar(
+        mesh, cax=axes.inset_axes((1.015, 0, 0.02, 1)), ticks=ticks, format=f"{{x:.3g}}{unit}"
+    )
+    bar.minorticks_off()
+    bar.outline.set_visible(False)
+
+
+def _name_incidents(figure: Figure, incidents: Sequence[Row]) -> None:
+    shown = incidents[:_MOST_NAMED_INCIDENTS]
+    handles = [Line2D([], [], color=SEVERITY_COLOURS[it["severity"]], linestyle=":") for it in shown]
+    labels = [
+        _label(f"step {it['step']}: {it['kind']}" + f" in {it['name']}" * bool(it["name"])) for it in shown
+    ]
+    if len(incidents) > len(shown):
+        labels[-1] += f", and {len(incidents) - len(shown)} more"
+    if shown:
+        figure.legend(handles, labels, loc="outside lower center", ncols=len(shown))
+
+
+def _edges(middles: Floats) -> Floats:
+    if len(middles) == 1:
+        return middles + np.array([-0.5, 0.5])
+    between = (middles[1:] + middles[:-1]) / 2
+    return np.concatenate([[2 * middles[0] - between[0]], between, [2 * middles[-1] - between[-1]]])
+
+
+def _spaced(count: int, most: int) -> list[int]:
+    return [int(at) for at in np.unique(np.linspace(0, count - 1, most).round())]
+
+
+def _label(text: str) -> str:
+    text, half = printable(text), _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL + 1 else f"{text[:half]}…{text[-half:]}"

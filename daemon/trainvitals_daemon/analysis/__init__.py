@@ -1,0 +1,1 @@
+"""What a run's tables say about it: the figures of `analyze`, and the verdict."""

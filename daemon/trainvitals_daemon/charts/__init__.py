@@ -1,0 +1,1 @@
+"""What each figure shows, apart from how it is drawn: as a PNG file or on the page."""

@@ -1,0 +1,1 @@
+"""The report: one HTML page, saved as a file or served live."""
