@@ -2,7 +2,7 @@
 
     python -m benchmarks.reading [--steps 10000 100000]
 
-The archive takes about 1.3 GB for 100,000 steps, in a temporary folder. The page is drawn by the `chromium`
+The archive takes about 1 GB for 100,000 steps, in a temporary folder. The page is drawn by the `chromium`
 on PATH, through Playwright.
 """
 
@@ -180,7 +180,8 @@ def measure(*arguments):
     )
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, f"trainvitals {arguments} failed"
-    return f"{time.monotonic() - start:.2f} s | {usage.ru_utime + usage.ru_stime:.2f} s | {usage.ru_maxrss / 1e3:.0f} MB"
+    clock, processor = time.monotonic() - start, usage.ru_utime + usage.ru_stime
+    return f"{clock:.2f} s | {processor:.2f} s | {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
 
 
 def seconds_to_draw(path):
@@ -211,9 +212,8 @@ def main(lengths):
             for command in ("analyze", "report", "top"):
                 print(f"| {steps:,} | `{command}` | {measure(command, run)} |", flush=True)
             page = run / "report.html"
-            print(
-                f"| {steps:,} | the page, of {page.stat().st_size / 1e6:.1f} MB | {seconds_to_draw(page):.2f} s | | |"
-            )
+            size = page.stat().st_size / 1e6
+            print(f"| {steps:,} | the page, of {size:.1f} MB | {seconds_to_draw(page):.2f} s | | |")
 
 
 if __name__ == "__main__":

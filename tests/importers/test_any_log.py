@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from tests.support.processes import ROOT, trainvitals
 from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.charts.survey import Survey
+from trainvitals_daemon.charts.training import training
 from trainvitals_daemon.errors import UserError
-from trainvitals_daemon.reports.curves import training_curves
 from trainvitals_daemon.reports.export import as_csv, as_jsonl
 from trainvitals_daemon.source import open_source
 
@@ -95,7 +96,7 @@ def test_tables_that_a_log_lacks_are_empty(samples):
 
 def test_a_run_folder_is_still_a_source(tmp_path):
     assert open_source(ROOT / "tests/daemon/format-1").rows("ranks")
-    with pytest.raises(UserError, match="not a run folder"):
+    with pytest.raises(UserError, match="neither a run folder nor a log"):
         open_source(tmp_path)
 
 
@@ -115,9 +116,9 @@ def test_export_replays_the_detectors_and_plot_finds_a_folder(tmp_path):
 def test_a_curve_joins_sparse_points_but_not_across_a_silence(read):
     steps = [*range(40), *range(1000, 1010)]
     log = read([{"step": step, "lr": 1} | ({} if step % 5 else {"loss": 2}) for step in steps])
-    loss, _, norm, _ = training_curves("run", log.rows("steps"), []).axes
-    np.testing.assert_array_equal(loss.lines[0].get_xdata(), [*range(0, 40, 5), np.nan, 1000, 1005])
-    assert norm.texts[0].get_text() == "not recorded"
+    loss, _, norm, _ = next(training(Survey(log))).panels
+    np.testing.assert_array_equal(loss.lines[0].x, [*range(0, 40, 5), np.nan, 1000, 1005])
+    assert (norm.lines, norm.absence) == ([], "not recorded")
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the public logs are absent")

@@ -96,8 +96,8 @@ def loss_of(steps: pl.DataFrame, incidents: Sequence[Row]) -> Loss | None:
         source=source,
         first=first,
         last=last,
-        minimum=spread and spread.min,
-        minimum_step=spread and spread.min_step,
+        minimum=spread.min if spread else None,
+        minimum_step=spread.min_step if spread else None,
         reduction=reduction,
         reduction_share=reduction / first if reduction is not None and first > 0 and last >= 0 else None,
         nonfinite_steps=_count_nonfinite(loss),
@@ -116,10 +116,10 @@ def gradient_norm_of(steps: pl.DataFrame) -> GradientNorm | None:
     clipped = steps.select(pl.coalesce("clipped", whole_norm > pl.col("clip_threshold")).mean()).item()
     return GradientNorm(
         source=source,
-        mean=spread and spread.mean,
-        min=spread and spread.min,
-        max=spread and spread.max,
-        max_step=spread and spread.max_step,
+        mean=spread.mean if spread else None,
+        min=spread.min if spread else None,
+        max=spread.max if spread else None,
+        max_step=spread.max_step if spread else None,
         nonfinite_steps=_count_nonfinite(norm),
         clip_threshold=float(thresholds[-1]) if len(thresholds) else None,
         clip_threshold_varied=len(np.unique(thresholds)) > 1,
@@ -142,7 +142,7 @@ def validation_of(steps: pl.DataFrame) -> Validation | None:
         return float(recent.mean()) if len(recent) else None
 
     last, last_step, spread = float(validation.values[-1]), int(validation.steps[-1]), spread_of(validation)
-    training, then = training_at(last_step), spread and training_at(spread.min_step)
+    training, then = training_at(last_step), training_at(spread.min_step) if spread else None
     overfitting = (
         spread is not None
         and (validation.steps > spread.min_step).sum() >= 2
@@ -155,8 +155,8 @@ def validation_of(steps: pl.DataFrame) -> Validation | None:
         points=len(validation.steps),
         last=last,
         last_step=last_step,
-        best=spread and spread.min,
-        best_step=spread and spread.min_step,
+        best=spread.min if spread else None,
+        best_step=spread.min_step if spread else None,
         training=training,
         gap=last - training if training is not None and math.isfinite(last) else None,
         overfitting=bool(overfitting),

@@ -10,7 +10,7 @@ from trainvitals_daemon.analysis.series import series
 
 # A jump changes the rate by this share, this many times faster than the steps around it do.
 _JUMP_SHARE, _JUMP_SPEED, _AROUND = 0.1, 5, 4
-# Less than this share of the peak may be a log's rounding, unless the rate takes only a few values.
+# Less than this share of the peak may be a log's rounding, unless the decay takes only a few values.
 _ROUNDING, _FEW_VALUES = 0.01, 12
 # The error of a fit, as a share of the fall: small enough to look no further, and to be named at all.
 _EXACT, _CLOSE = 0.001, 0.01
@@ -80,7 +80,7 @@ def _jumps(steps: Indices, rates: Floats) -> Indices:
     speeds = np.abs(changes) / np.maximum(np.diff(steps), 1)
     windows = sliding_window_view(np.pad(speeds, _AROUND, mode="reflect"), 2 * _AROUND + 1)
     least = _JUMP_SHARE * np.maximum(rates[1:], rates[:-1])
-    if len(np.unique(rates)) > _FEW_VALUES:
+    if len(np.unique(rates[rates.argmax() :])) > _FEW_VALUES:
         least = np.maximum(least, _ROUNDING * rates.max())
     large = np.flatnonzero(np.abs(changes) > least)
     found = large[speeds[large] > _JUMP_SPEED * np.median(windows[large], axis=1)]

@@ -107,7 +107,7 @@ class Thinner:
         )
         # Only a stretch that spans chunks is there twice, unless it spans very many.
         if len(self._parts) > MOST_POINTS // 16:
-            self._parts = [self._merged()]
+            self._parts = [self._merged().select(self._parts[0].columns)]
 
     def add_all(self, chunks: Iterable[pl.DataFrame]) -> Grid:
         for chunk in chunks:

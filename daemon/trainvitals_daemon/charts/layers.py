@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.charts.grids import Grid, natural_order
 from trainvitals_daemon.charts.model import Heat, Lines, Sheet, coloured
 from trainvitals_daemon.charts.survey import Survey
@@ -35,7 +36,7 @@ def by_layer(survey: Survey) -> Iterator[Sheet]:
         lines = coloured(grid.lines("value", lambda key: key["layer"]), is_ordered=True)
         for line in lines:
             line.source = view.signal, line.label
-        ratios = against_median(values)
+        ratios = _against_median(values)
         panels: list[Lines | Heat] = [
             Lines(f"{view.title} by layer", lines),
             Heat("Against each layer's median", grid.steps, layers, ratios, "ratio", signal=view.signal),
@@ -46,9 +47,9 @@ def by_layer(survey: Survey) -> Iterator[Sheet]:
             yield Sheet("gradient-map", "Gradient map", [heat], 1, grid.notes())
 
 
-def against_median(values: np.ndarray) -> np.ndarray:
+def _against_median(values: Floats) -> Floats:
     known = np.ma.masked_invalid(values)
-    return np.ma.filled(known / np.ma.median(known, axis=1, keepdims=True), np.nan)  # type: ignore[no-any-return]
+    return np.ma.filled(known / np.ma.median(known, axis=1, keepdims=True), np.nan)
 
 
 def _in_depth_order(grid: Grid, backwards: bool) -> Grid:

@@ -84,6 +84,9 @@ class Heat:
             reach = float(np.clip(np.exp(np.abs(np.log(values)).max(initial=0)), 2, 100))
             return 1 / reach, reach
         low, high = (float(values.min()), float(values.max())) if len(values) else (1.0, 1.0)
+        # The smallest value must not look like none at all.
+        if self.scale == "log" and (self.values == 0).any():
+            low /= 3
         if low == high:
             return low - abs(low) / 2, high + abs(high) / 2 or 1
         return (max(low, high * 1e-8) if self.scale == "log" else low), high

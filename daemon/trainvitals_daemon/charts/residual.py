@@ -69,18 +69,16 @@ def stack_cycles(survey: Survey) -> Iterator[Sheet]:
         yield replace(sheet, on_page=False)
 
 
-@np.errstate(all="ignore")
 def _unroll(stack: str, calls: Grid, ratios: Grid) -> Sheet:
     panels = []
     for (figure, word), spread in zip(_MEASURES.items(), ("norm_spread", "var_spread"), strict=True):
-        relative = replace(calls, values={figure: calls.values[figure] / calls.values[figure][0]})
         spreads = ratios.where(lambda key: key["name"]).ordered(lambda key: natural_order(key["name"]))
         mean = ratios.where(name=None).lines(spread, lambda _: "mean over layers")
         panels += [
             Lines(f"{word} of each call", _lines(calls, figure, _cycle, True)),
-            Lines("Over the first call's", _lines(relative, figure, _cycle, True)),
+            Lines(f"{word} over the first call's", _lines(calls, f"relative_{figure}", _cycle, True)),
             Lines(
-                "Largest over smallest",
+                f"{word}: largest call over smallest",
                 _lines(spreads, spread, lambda key: key["name"], True) + _pooled(mean),
             ),
         ]

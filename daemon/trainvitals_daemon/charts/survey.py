@@ -54,9 +54,16 @@ class Survey:
 
     @cached_property
     def stacks(self) -> Grid:
-        return self.table(
-            "stacks", ["stack", "part", "cycle"], ["token_norm", "var", "norm_ratio", "var_ratio"]
-        )
+        """With each call's sizes over the first call's, taken before thinning pairs them with other steps."""
+        keys, figures = ["stack", "part", "cycle"], ["token_norm", "var", "norm_ratio", "var_ratio"]
+        relative = {
+            f"relative_{size}": pl.col(size)
+            / pl.col(size).filter(pl.col("cycle") == 0).first().over("step", "stack", "part")
+            for size in ("token_norm", "var")
+        }
+        chunks = self.run.chunks("stacks", columns=[*keys, *figures, "partial"])
+        thinner = Thinner(self.axis, keys, [*figures, *relative])
+        return thinner.add_all(best_known(chunk).with_columns(**relative) for chunk in chunks)
 
     def _tensor_thinner(self) -> Thinner:
         return Thinner(self.axis, _TENSOR_KEYS, TENSOR_FIGURES, self._cells)

@@ -46,7 +46,7 @@ class Log(Run):
             file.note(f"a restart ran {hidden:,} steps again; --all-attempts also shows the earlier ones")
         self._details = details or module_diag.take_layers(file, reader.names, attempts)
         columns = _columns(list(reader.names), attempts)
-        if not {"loss", "grad_norm", "partial_grad_norm"} & set(columns.values()):
+        if details is None and not {"loss", "grad_norm"} & set(columns.values()):
             file.note("no column is named as a loss or a gradient norm, so no alert on these can be raised")
         blank = _blank("steps") | {"missing_ranks": [], "revision": 0} | dict.fromkeys(columns.values())
         self._by_attempt = {attempt.number: _step_rows(attempt, columns, blank) for attempt in attempts}

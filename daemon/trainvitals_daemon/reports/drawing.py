@@ -46,7 +46,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "points": {"linestyle": "", "marker": "o", "markersize": 4, "markevery": None},
 }
 _MOST_POINTS = 2000
-_MOST_ROW_LABELS, _MOST_IN_LEGEND, _MOST_INSIDE, _MOST_NAMED_INCIDENTS = 24, 12, 4, 4
+_MOST_ROW_LABELS, _MOST_IN_LEGEND, _MOST_INSIDE, _MOST_NAMED_INCIDENTS = 24, 12, 3, 4
 _LONGEST_LABEL = 48
 # Matplotlib's ticks overflow near the end of the floats.
 _LARGEST = 1e150
@@ -173,7 +173,7 @@ def _name_incidents(figure: Figure, incidents: Sequence[Row]) -> None:
 
 def _edges(middles: Floats) -> Floats:
     if len(middles) == 1:
-        return middles + np.array([-0.5, 0.5])
+        return np.array([middles[0] - 0.5, middles[0] + 0.5])
     between = (middles[1:] + middles[:-1]) / 2
     return np.concatenate([[2 * middles[0] - between[0]], between, [2 * middles[-1] - between[-1]]])
 

@@ -9,7 +9,7 @@ from operator import itemgetter
 import polars as pl
 
 from trainvitals_daemon.archive import format
-from trainvitals_daemon.archive.columns import joined, whole_if_whole
+from trainvitals_daemon.archive.columns import joined, schema_of, whole_if_whole
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.charts.grids import natural_order
 from trainvitals_daemon.errors import UserError
@@ -113,7 +113,7 @@ def _chunks(run: Run, table: str, columns: list[str]) -> Iterator[pl.DataFrame]:
 
 def _labels(run: Run, table: str) -> pl.DataFrame:
     found = (chunk.select(_LABELS).unique(maintain_order=True) for chunk in _chunks(run, table, _LABELS))
-    types = dict.fromkeys(_LABELS, pl.String()) | {"cycle": pl.Int64()}
+    types = schema_of("experts", _LABELS)
     return joined(found, types).unique(maintain_order=True)
 
 

@@ -60,7 +60,7 @@ def glance_at(run: Run) -> Glance:
         # A log may give each value on steps of its own. In a run, an earlier step's is not this one's.
         last = steps[-1:]
         best = best_series(last, columns) or best_series(
-            last if len(last["missing_ranks"][0]) else steps, columns
+            last if last["missing_ranks"].list.len().sum() else steps, columns
         )
         return figure(best[1].values[-1]) + SOURCES[best[0]] * (best[0] == "partial") if best else ""
 
