@@ -18,7 +18,6 @@ _PANELS_ON_A_SHEET = 12
 _BLOCK = r"^(.*?\.\d+)(?:\.|$)"
 
 
-@np.errstate(all="ignore")
 def experts(survey: Survey) -> Iterator[Sheet]:
     figures = ["load_entropy", "max_over_mean"]
     balance = Thinner(survey.axis, ["name", "cycle"], figures)
@@ -66,7 +65,6 @@ def experts(survey: Survey) -> Iterator[Sheet]:
     yield from paged(sheet, _PANELS_ON_A_SHEET)
 
 
-@np.errstate(all="ignore")
 def histograms(survey: Survey) -> Iterator[Sheet]:
     """The tensors of a block are pooled, each by its number of elements."""
     figures = ["low", "high", "counts", "below", "above", "nonfinite", "sampled_fraction"]

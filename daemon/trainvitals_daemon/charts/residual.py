@@ -35,7 +35,12 @@ def stack_layers(survey: Survey) -> Iterator[Sheet]:
             rows, when = own.where(cycle=cycle), "" if cycle is None else f", cycle {cycle}"
             name = f"residual-layers-{file}" if cycle is None else f"residual-cycle-{file}-{cycle}"
             sheet = _sheet(
-                name, f"Residual stream: layers of {stack}{when}", _by_part(rows), _MEASURES, _layer, True
+                name,
+                f"Residual stream in {stack}{when}: a line per layer",
+                _by_part(rows),
+                _MEASURES,
+                _layer,
+                True,
             )
             yield replace(sheet, on_page=cycle is None)
         pooled = own.where(cycle=None)
@@ -101,7 +106,12 @@ def _layer_columns(grid: Grid, stack: str) -> Iterator[Sheet]:
         ]
         name = f"residual-columns-{folder_name(stack)}" + f"-{number}" * (len(layers) > _LAYERS_ON_A_SHEET)
         yield Sheet(
-            name, f"Residual stream: each layer of {stack}", panels, width, grid.notes(), on_page=False
+            name,
+            f"Residual stream in {stack}: a column per layer",
+            panels,
+            width,
+            grid.notes(),
+            on_page=False,
         )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from trainvitals_daemon.charts import distributions, layers, residual, signals, training
 from trainvitals_daemon.charts.model import Sheet
 from trainvitals_daemon.charts.survey import Survey
@@ -24,4 +26,8 @@ _MAKERS = (
 
 
 def sheets_of(survey: Survey) -> Iterator[Sheet]:
-    return (sheet for make in _MAKERS for sheet in make(survey))
+    for make in _MAKERS:
+        # A share of nothing is NaN, which is drawn as a gap.
+        with np.errstate(all="ignore"):
+            sheets = list(make(survey))
+        yield from sheets

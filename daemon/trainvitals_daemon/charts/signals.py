@@ -120,7 +120,9 @@ def paged(sheet: Sheet, panels_each: int) -> Iterator[Sheet]:
 
 def _lines_or_map(title: str, grid: Grid, figure: str, label: Callable[[Row], str]) -> Lines | Heat:
     if len(grid.keys) <= _MOST_RANK_LINES:
-        return Lines(title, coloured(grid.lines(figure, label)), "zero")
+        # Memory is read on periodic steps only, and the rows between them are no gaps.
+        known = replace(grid, present=np.isfinite(grid.values[figure]))
+        return Lines(title, coloured(known.lines(figure, label)), "zero")
     return Heat(title, grid.steps, list(map(label, grid.keys)), grid.values[figure], "linear")
 
 

@@ -44,7 +44,6 @@ def training(survey: Survey) -> Iterator[Sheet]:
     yield Sheet("training", "Training", panels)
 
 
-@np.errstate(all="ignore")
 def position_loss(survey: Survey) -> Iterator[Sheet]:
     """Steps on which some position's loss is not finite are left out."""
     column = pl.col("position_loss")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -74,10 +75,10 @@ def draw_sheet(sheet: Sheet, run: str, incidents: Sequence[Row]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         if by_step:
             first = first or axes
-            for severity, colour in SEVERITY_COLOURS.items():
-                steps = [incident["step"] for incident in incidents if incident["severity"] == severity]
-                for step in steps[:_MOST_POINTS]:
-                    axes.axvline(step, color=colour, linestyle=":", linewidth=1.1, zorder=1.5)
+            if isinstance(panel, Lines) and not panel.lines:
+                axes.update_datalim([(incident["step"], 0) for incident in incidents], updatey=False)
+                axes.autoscale(axis="x")
+            _mark_incidents(axes, incidents)
     _name_incidents(figure, incidents)
     return figure
 
@@ -91,6 +92,8 @@ def _draw_lines(axes: Axes, panel: Lines) -> None:
         lonely = present[1:-1] & ~present[:-2] & ~present[2:]
         style = {"marker": "." if lonely.any() else "", "markevery": lonely.tolist()} | _STYLES[line.style]
         axes.plot(steps, values, color=line.colour, **style)
+        # A line that turned NaN must not look as if the run ended there.
+        axes.update_datalim([(np.nanmin(line.x), 0), (np.nanmax(line.x), 0)], updatey=False)
     axes.grid()
     if not panel.lines:
         axes.text(0.5, 0.5, panel.absence, transform=axes.transAxes, ha="center", color=GREY)
@@ -104,7 +107,7 @@ def _draw_lines(axes: Axes, panel: Lines) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
     else:
-        if panel.scale == "zero" and axes.dataLim.y0 >= 0:
+        if panel.scale == "zero" and 0 <= axes.dataLim.y0 <= axes.dataLim.y1:
             axes.set_ylim(0, 1.05 * axes.dataLim.y1 or 1)
         if 1e4 <= axes.dataLim.y1 < 1e12:
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))
@@ -133,7 +136,7 @@ def _named(panel: Lines | Heat) -> list[Line]:
 
 
 def _draw_heat(axes: Axes, panel: Heat) -> None:
-    low, high = panel.limits()
+    low, high = np.clip(panel.limits(), -_LARGEST, _LARGEST)
     middles = np.arange(len(panel.rows), dtype=float) if isinstance(panel.rows, list) else panel.rows
     mesh = axes.pcolormesh(
         _edges(panel.x),
@@ -157,6 +160,19 @@ def _draw_heat(axes: Axes, panel: Heat) -> None:
     )
     bar.minorticks_off()
     bar.outline.set_visible(False)
+
+
+def _mark_incidents(axes: Axes, incidents: Sequence[Row]) -> None:
+    """They do not stretch the axis: a signal may have been taken for a few steps only."""
+    marks = LineCollection(
+        [[(incident["step"], 0), (incident["step"], 1)] for incident in incidents],
+        colors=[SEVERITY_COLOURS[incident["severity"]] for incident in incidents],
+        linestyles=":",
+        linewidths=1.1,
+        zorder=1.5,
+        transform=axes.get_xaxis_transform(),
+    )
+    axes.add_collection(marks, autolim=False)
 
 
 def _name_incidents(figure: Figure, incidents: Sequence[Row]) -> None:

@@ -1,7 +1,7 @@
 // Draws panels with Plotly, each only while it is near the screen, and keeps their steps in line.
 "use strict";
 
-const state = { data: null, numbers: null, run: 0, zoom: null };
+const state = { data: null, numbers: null, run: 0, zoom: null, isDrawing: false };
 const MOST_POINTS = 2000, MOST_IN_LEGEND = 12, MOST_ROW_LABELS = 20;
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
 
@@ -23,17 +23,25 @@ function allSteps() {
 
 // The points in the zoom and one beyond each end. Of many, each stretch's lowest and highest.
 function shownPoints(x, y, range) {
-  const inside = [];
+  const inside = new Uint32Array(x.length), [first, last] = range ?? [-Infinity, Infinity], kept = [];
+  let count = 0;
   for (let at = 0; at < x.length; at++) {
-    const isOutside = range && ((x[at] < range[0] && !(x[at + 1] >= range[0])) || (x[at] > range[1] && !(x[at - 1] <= range[1])));
-    if (!isOutside) inside.push(at);
+    const isOutside = (x[at] < first && !(x[at + 1] >= first)) || (x[at] > last && !(x[at - 1] <= last));
+    if (!isOutside) inside[count++] = at;
   }
-  const width = inside.length > MOST_POINTS ? Math.ceil((2 * inside.length) / MOST_POINTS) : 1, kept = [];
-  for (let start = 0; start < inside.length; start += width) {
-    const stretch = inside.slice(start, start + width), finite = stretch.filter((at) => Number.isFinite(y[at]));
-    const extreme = (sign) => finite.reduce((best, at) => (sign * y[at] > sign * y[best] ? at : best));
-    const chosen = finite.length ? [extreme(1), extreme(-1)] : [stretch[0]];
-    kept.push(...[...new Set([...chosen, ...stretch.filter((at) => Number.isNaN(x[at]))])].sort((a, b) => a - b));
+  const width = count > MOST_POINTS ? Math.ceil((2 * count) / MOST_POINTS) : 1;
+  for (let start = 0; start < count; start += width) {
+    const chosen = new Set();
+    let low = inside[start], high = low;
+    for (let place = start; place < Math.min(start + width, count); place++) {
+      const at = inside[place];
+      if (Number.isNaN(x[at])) chosen.add(at);
+      if (!Number.isFinite(y[at])) continue;
+      if (!Number.isFinite(y[low])) low = high = at;
+      if (y[at] < y[low]) low = at;
+      if (y[at] > y[high]) high = at;
+    }
+    kept.push(...[...chosen.add(low).add(high)].sort((a, b) => a - b));
   }
   const known = (values) => kept.map((at) => (Number.isFinite(values[at]) ? values[at] : null));
   return { x: known(x), y: known(y) };
@@ -47,7 +55,7 @@ function lineTraces(panel, range) {
     return {
       x, y, type: "scatter", name: asText(line.label), showlegend: line.label !== "" && named.has(index),
       mode: line.style === "points" ? "markers" : lonely.includes(true) ? "lines+markers" : "lines",
-      marker: { color: line.colour, size: line.style === "points" ? 6 : lonely.map((it) => 5 * it), line: { width: 0 }, opacity: 1 },
+      marker: { color: line.colour, size: line.style === "points" ? 6 : lonely.includes(true) ? lonely.map((it) => 5 * it) : 0, line: { width: 0 }, opacity: 1 },
       line: { color: line.colour, width: 1.4, dash: line.dash ?? (line.style === "dashed" ? "dash" : "solid") },
       opacity: line.style === "faint" ? 0.35 : 1,
       hovertemplate: `${line.label && asText(line.label) + "<br>"}${panel.xLabel} %{x:d}: <b>%{y:.4~g}</b><extra></extra>`,
@@ -72,7 +80,7 @@ function heatTraces(panel) {
 }
 
 function verticalAxis(panel) {
-  const axis = { fixedrange: true, automargin: true, gridcolor: "#edf0f3", zeroline: false, exponentformat: "e" };
+  const axis = { fixedrange: true, automargin: true, gridcolor: "#edf0f3", zeroline: false, exponentformat: "e", minexponent: 6, separatethousands: true };
   if (panel.lines) {
     return { ...axis, type: panel.log ? "log" : "linear", rangemode: panel.zero ? "tozero" : "normal", minorloglabels: "complete" };
   }
@@ -94,7 +102,7 @@ function layout(panel, range, width) {
     showlegend: Boolean(panel.lines) && (beside || panel.lines.length <= 6),
     legend: beside ? { font: { size: 10 } } : { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 10 } },
     xaxis: {
-      title: { text: panel.xLabel, standoff: 4 }, range: range && [...range], fixedrange: !range, zeroline: false,
+      title: { text: panel.xLabel, standoff: 4, font: { size: 11 } }, range: range && [...range], fixedrange: !range, zeroline: false,
       showgrid: Boolean(panel.lines), gridcolor: "#edf0f3", exponentformat: "none",
     },
     yaxis: verticalAxis(panel),
@@ -133,9 +141,19 @@ const nearScreen = new IntersectionObserver((entries) => {
   drawStale();
 }, { rootMargin: "200px" });
 
-function drawStale() {
-  const due = [...document.querySelectorAll(".chart")].filter((chart) => chart.isNear && chart.isStale);
-  return Promise.all(due.map(draw));
+// From the top, one at a time, so that the page stays responsive in between.
+async function drawStale() {
+  if (state.isDrawing) return;
+  state.isDrawing = true;
+  try {
+    const next = () => [...document.querySelectorAll(".chart")].find((chart) => chart.isNear && chart.isStale);
+    for (let chart = next(); chart; chart = next()) {
+      await draw(chart);
+      await new Promise((resume) => setTimeout(resume));
+    }
+  } finally {
+    state.isDrawing = false;
+  }
 }
 
 function show(chart, panel) {

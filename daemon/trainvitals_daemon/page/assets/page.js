@@ -48,8 +48,7 @@ function showRun() {
 }
 
 async function load(data) {
-  const text = atob(data.arrays), bytes = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  const bytes = Uint8Array.fromBase64?.(data.arrays) ?? Uint8Array.from(atob(data.arrays), (it) => it.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   Object.assign(state, { numbers: await new Response(stream).arrayBuffer(), data });
   offer(byId("run"), data.runs.map((_, at) => at), state.run, (at) => data.runs[at].name);
