@@ -49,3 +49,9 @@ def test_a_restart_hides_the_counts_that_it_made_again(read, cells):
 @pytest.mark.parametrize("counts", [[1, -1, 1, 1], [1] * 5, ["x"] * 4, None])
 def test_bad_counts_name_their_line(refusal, counts):
     assert "line 2" in refusal(frequencies([1, 2], lambda step: counts if step == 2 else [1] * 4))
+
+
+def test_column_names_as_a_person_would_type_them(read, cells):
+    assert cells(read("Step,H/L00/Attn/Act Norm\n1,4\n"), "name", "token_norm", table="tensors") == [
+        ("H/L00/attn", 4)
+    ]

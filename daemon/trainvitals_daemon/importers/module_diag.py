@@ -18,7 +18,7 @@ COLLAPSE = {"eff_rank": "effective_rank", "top1_sv": "top_singular_share", "mean
 
 _COLUMN = re.compile(
     rf"(?P<stack>[HL])/(?:L(?P<depth>\d{{1,6}})/)?(?P<part>(?:attn|mlp|moe)\d*)/(?:c[HL](?P<cycle>\d{{1,6}})/)?"
-    rf"(?P<word>{'|'.join([*RESIDUAL, *GRADIENT, *LAYER_MEANS, *COLLAPSE])})",
+    rf"(?P<word>{'|'.join([*RESIDUAL, *GRADIENT, *LAYER_MEANS, *COLLAPSE]).replace('_', '[_ ]')})",
     re.IGNORECASE,
 )
 _STEP = ["attempt", "step"]
@@ -28,7 +28,7 @@ _SIZES = {"token_norm": "norm", "var": "var"}
 def take_layers(file: LogFile, names: dict[str, None], attempts: list[Attempt]) -> Details:
     """Moves the layout's columns out of `names` and of the attempts' steps, and into tables."""
     matches = [match for name in names if (match := _COLUMN.fullmatch(name))]
-    matches = [it for it in matches if (it["depth"] is None) == (it["word"].lower() in LAYER_MEANS)]
+    matches = [it for it in matches if (it["depth"] is None) == (it["word"].lower().endswith("mean"))]
     if not matches:
         return Details()
     cells = _cells(attempts, [match.string for match in matches]).join(
@@ -68,7 +68,10 @@ def _places(matches: list[re.Match[str]]) -> pl.DataFrame:
         [match.groupdict() for match in matches], dict.fromkeys(_COLUMN.groupindex, pl.String)
     )
     places = places.with_row_index("column").with_columns(
-        stack, part, pl.col("word").str.to_lowercase(), pl.col("depth", "cycle").cast(pl.Int64)
+        stack,
+        part,
+        pl.col("word").str.to_lowercase().str.replace_all(" ", "_"),
+        pl.col("depth", "cycle").cast(pl.Int64),
     )
     # What runs once has only the row that pools its calls.
     runs_once = cycle.max().over("stack") == 0

@@ -2,7 +2,7 @@
 "use strict";
 
 const state = { data: null, numbers: null, run: 0, zoom: null, isDrawing: false };
-const MOST_POINTS = 2000, MOST_IN_LEGEND = 12, MOST_ROW_LABELS = 20;
+const MOST_POINTS = 2000, MOST_IN_LEGEND = 10, MOST_ROW_LABELS = 20;
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
 
 const byId = (id) => document.getElementById(id);
@@ -48,12 +48,12 @@ function shownPoints(x, y, range) {
 }
 
 function lineTraces(panel, range) {
-  const named = new Set(spaced(panel.lines.length, MOST_IN_LEGEND));
+  const named = new Set(spaced(panel.lines.length, panel.mostInLegend ?? MOST_IN_LEGEND));
   return panel.lines.map((line, index) => {
     const { x, y } = shownPoints(line.steps ?? array(line.x), line.values ?? array(line.y), range);
     const lonely = y.map((value, at) => value !== null && (y[at - 1] ?? null) === null && (y[at + 1] ?? null) === null);
     return {
-      x, y, type: "scatter", name: asText(line.label), showlegend: line.label !== "" && named.has(index),
+      x, y, type: "scatter", name: asText(line.label), showlegend: line.label !== "" && !line.isMinor && named.has(index),
       mode: line.style === "points" ? "markers" : lonely.includes(true) ? "lines+markers" : "lines",
       marker: { color: line.colour, size: line.style === "points" ? 6 : lonely.includes(true) ? lonely.map((it) => 5 * it) : 0, line: { width: 0 }, opacity: 1 },
       line: { color: line.colour, width: 1.4, dash: line.dash ?? (line.style === "dashed" ? "dash" : "solid") },
@@ -99,11 +99,12 @@ function layout(panel, range, width) {
   return {
     shapes, margin: { l: 46, r: 10, t: 6, b: 36 }, font: { family: "system-ui, sans-serif", size: 11, color: "#4a5361" },
     plot_bgcolor: panel.lines ? "#fff" : "#ccc", hovermode: "closest", hoverlabel: { bgcolor: "#fff" },
-    showlegend: Boolean(panel.lines) && (beside || panel.lines.length <= 6),
+    showlegend: Boolean(panel.lines) && (beside || panel.lines.filter((line) => !line.isMinor).length <= 6),
     legend: beside ? { font: { size: 10 } } : { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 10 } },
     xaxis: {
       title: { text: panel.xLabel, standoff: 4, font: { size: 11 } }, range: range && [...range], fixedrange: !range, zeroline: false,
       showgrid: Boolean(panel.lines), gridcolor: "#edf0f3", exponentformat: "none",
+      dtick: !range && panel.x?.[1] <= 16 ? 1 : undefined,
     },
     yaxis: verticalAxis(panel),
   };

@@ -11,7 +11,8 @@ function overlaid(sheet, panel) {
   const lines = twins.flatMap((twin, run) => {
     const solid = (twin?.lines ?? []).filter((line) => line.style === "solid");
     return (twin?.lines ?? []).map((line) => ({
-      ...line, colour: runColours[run], label: [runs[run].name, line.label].filter(Boolean).join(": "),
+      ...line, colour: runColours[run],
+      label: [runs[run].name, line.label].filter(Boolean).join(": "), isMinor: solid.length > 0 && line.style !== "solid",
       dash: ["solid", "dot", "dashdot", "longdash"][solid.indexOf(line)],
     }));
   });
