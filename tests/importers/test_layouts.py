@@ -39,6 +39,7 @@ def frequencies(steps, counts):
 def test_a_collapse_of_experts_is_replayed(read, cells):
     log = read(frequencies(range(40), lambda step: [25] * 4 if step < 20 else [100, 0, 0, 0]))
     assert cells(log, "kind", "step", "name", table="alerts") == [("expert_collapse", 20, "H/L02")]
+    assert [len(log.between(*span).rows("alerts")) for span in ((0, 19), (30, 35))] == [0, 1]
 
 
 def test_a_restart_hides_the_counts_that_it_made_again(read, cells):

@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.support.processes import execute, torchrun
@@ -80,3 +81,22 @@ def test_two_launches_and_single_files_are_explained(copied):
     shutil.copytree(copied[0], copied[0].with_name("later-rank0-1"))
     with pytest.raises(UserError, match="both of rank 0"):
         open_source(copied[0].parent)
+
+
+def test_activations_that_grow_are_replayed_and_a_nan_empties_its_row(copied, cells):
+    for folder in copied:
+        rows = pd.read_csv(path := folder / "actv_25-49.csv")
+        rows.loc[(rows["step"] >= 35) & (rows["name"] == "layers.1.output"), "norm"] *= 1000
+        rows.loc[(rows["step"] == 26) & (rows["name"] == "layers.0.output"), ["norm", "nans"]] = (
+            float("nan"),
+            2,
+        )
+        rows.to_csv(path, index=False, na_rep="nan")
+        # It has the same columns, and this job does not make msprobe write it.
+        shutil.copy(folder / "grad_reduced_0-24.csv", folder / "grad_unreduced_0-24.csv")
+    log = open_source(copied[0].parent)
+    alerts = cells(log, "kind", "symptoms", table="alerts")
+    assert "activation_growth" in {kind for first, later in alerts for kind in (first, *later)}
+    spoilt = log.frame("tensors", ("activation",)).filter(step=27, name="layers.0")
+    assert spoilt.select("nonfinite", "norm", "mean").rows() == [(8, None, None)]
+    assert log.frame("grad_local").filter(step=1, name="layers.0.bias")["rank"].to_list() == [0, 1]

@@ -101,3 +101,9 @@ def test_a_damaged_line_names_its_file(tmp_path, append, table, line):
         print(line, file=file)
     with pytest.raises(UserError, match=r"0001-000001\.jsonl is damaged"):
         open_run(tmp_path).frame(table)
+
+
+def test_a_range_of_steps_keeps_the_incidents_that_reach_into_it(tmp_path, append):
+    ends = {1: 4, 2: 5, 3: None, 9: 12, 10: None}
+    append(tmp_path, alerts=[{"step": step, "kind": "a", "end_step": end} for step, end in ends.items()])
+    assert [row["step"] for row in open_run(tmp_path).between(5, 9).rows("alerts")] == [2, 3, 9]

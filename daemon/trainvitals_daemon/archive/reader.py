@@ -105,8 +105,14 @@ class Run:
         return None if columns is None else {"attempt", "step", *columns}
 
     def _visible(self, table: str, signals: tuple[str, ...], kept: set[str] | None) -> Iterator[pl.DataFrame]:
-        for chunk in self._settled(table, signals, kept, self.span):
+        span = self.span
+        if table == "alerts":
+            # An incident that began earlier may reach into the steps.
+            span, kept = range(ALL_STEPS.start, span.stop), kept and {*kept, "end_step"}
+        for chunk in self._settled(table, signals, kept, span):
             hidden = self._hidden.get(chunk["attempt"][0])
+            if table == "alerts":
+                chunk = chunk.filter(pl.col("end_step").fill_null(span.stop) >= self.span.start)
             yield chunk if hidden is None else chunk.join(hidden, "step", "anti", maintain_order="left")
 
     def _settled(

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals.protocol.settings import load
+from trainvitals.protocol.settings import Settings, load
 from trainvitals_daemon.archive.columns import conformed, frame_of, schema_of, whole_if_whole
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers import module_diag
@@ -50,6 +50,8 @@ class Log(Run):
             file.note("no column is named as a loss or a gradient norm, so no alert on these can be raised")
         blank = _blank("steps") | {"missing_ranks": [], "revision": 0} | dict.fromkeys(columns.values())
         self._by_attempt = {attempt.number: _step_rows(attempt, columns, blank) for attempt in attempts}
+        # Shared with the copies that `between` and `recent` make, so that the detectors run once.
+        self._replayed: dict[int, list[Row]] = {}
         self.notes = list(file.notes.values())
 
     def signals(self, table: str = "tensors") -> list[str]:
@@ -60,10 +62,15 @@ class Log(Run):
             return (row for chunk in self.chunks(table) for row in _with_whole_counts(chunk.to_dicts()))
         return (
             row
-            for attempt, rows in (self._by_attempt if table == "steps" else self._alerts).items()
+            for attempt, rows in (self._by_attempt if table == "steps" else self._alerts()).items()
             for row in rows
-            if row["step"] in self.span and row["step"] not in self._replaced.get(attempt, ())
+            if self._is_in_span(table, row) and row["step"] not in self._replaced.get(attempt, ())
         )
+
+    def _is_in_span(self, table: str, row: Row) -> bool:
+        """An incident that began earlier may reach into it."""
+        last = row["end_step"] if table == "alerts" else row["step"]
+        return bool(row["step"] < self.span.stop and (last is None or last >= self.span.start))
 
     def _visible(self, table: str, signals: tuple[str, ...], kept: set[str] | None) -> Iterator[pl.DataFrame]:
         if table in _OWN_TABLES:
@@ -75,13 +82,15 @@ class Log(Run):
                 rows = rows.filter(~replaced, pl.col("step").is_between(self.span.start, self.span.stop - 1))
                 yield conformed(rows.with_columns(revision=0), schema_of(table, kept))
 
-    @cached_property
     def _alerts(self) -> dict[int, list[Row]]:
-        loaded = load()
-        return {
-            attempt: replay(attempt, rows, self._details, loaded)
-            for attempt, rows in self._by_attempt.items()
-        }
+        for attempt, rows in self._by_attempt.items():
+            if attempt not in self._replayed:
+                self._replayed[attempt] = replay(attempt, rows, self._details, self._settings)
+        return self._replayed
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return load()
 
 
 def _with_whole_counts(rows: list[Row]) -> Iterator[Row]:
