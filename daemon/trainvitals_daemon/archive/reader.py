@@ -16,8 +16,7 @@ from trainvitals.protocol.catalogue import TABLES
 from trainvitals_daemon.archive import format, revisions
 from trainvitals_daemon.archive.columns import joined, names_in, schema_of
 from trainvitals_daemon.archive.format import Segment
-from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment
-from trainvitals_daemon.archive.parsing import whole_lines as _whole_lines
+from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment, whole_lines
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
@@ -212,9 +211,9 @@ def end_losses(folder: Path, attempt: int) -> tuple[float, float] | None:
     nodes = (format.segments_in(node / "steps") for node in folders)
     segments = next(filter(None, ([it for it in node if it.attempt == attempt] for node in nodes)), None)
     try:
-        first = _whole_lines(segments[0]).split(b"\n", 1)[:1] if segments else []
+        first = whole_lines(segments[0]).split(b"\n", 1)[:1] if segments else []
         last = (
-            _whole_lines(segments[-1]).rsplit(b"\n", _LAST_ROWS + 1)[-_LAST_ROWS - 1 : -1] if segments else []
+            whole_lines(segments[-1]).rsplit(b"\n", _LAST_ROWS + 1)[-_LAST_ROWS - 1 : -1] if segments else []
         )
         losses = [[float(msgspec.json.decode(line)["loss"]) for line in lines] for lines in (first, last)]
         return statistics.median(losses[0]), statistics.median(losses[1])

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 
 from trainvitals_daemon.archive import format
-from trainvitals_daemon.archive.reader import _whole_lines
+from trainvitals_daemon.archive.parsing import whole_lines
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
@@ -48,7 +48,7 @@ def read_tail(node_folder: Path, attempt: int) -> dict[int, tuple[int, Extent]]:
     segments = [it for it in format.segments_in(node_folder / "steps") if it.attempt == attempt]
     for segment in reversed(segments):
         try:
-            lines = _whole_lines(segment)
+            lines = whole_lines(segment)
             for row in reversed(msgspec.json.Decoder(dict[str, Any]).decode_lines(lines)):
                 extent = Extent.of(row)
                 tail.setdefault(row["step"], (row["revision"], extents.setdefault(extent, extent)))

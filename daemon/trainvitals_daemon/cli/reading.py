@@ -33,6 +33,7 @@ _BINARY = (Format.xlsx, Format.parquet, Format.tensorboard)
 _SOURCE_HELP = "A run folder, ARCHIVE/RUN, live or finished, or another trainer's log."
 Source = Annotated[Path, Argument(help=_SOURCE_HELP)]
 AllAttempts = Annotated[bool, Option("--all-attempts", help="Also the steps that a later attempt ran again.")]
+AsJson = Annotated[bool, Option("--json", help="As one JSON object.")]
 Steps = Annotated[
     str | None, Option(metavar="FIRST:LAST", help="Only these steps. Either end may be left out.")
 ]
@@ -41,26 +42,20 @@ Steps = Annotated[
 @app.command()
 def analyze(
     source: Source,
-    as_json: Annotated[bool, Option("--json", help="As one JSON object.")] = False,
+    as_json: AsJson = False,
     steps: Steps = None,
     all_attempts: AllAttempts = False,
 ) -> None:
     """Sum up a run: verdict, incidents, loss, gradients, schedule, throughput, depth and experts."""
-    import msgspec
-
     from trainvitals_daemon.analysis.series import read_curves
     from trainvitals_daemon.analysis.summary import analyse
-    from trainvitals_daemon.archive.format import json_line
     from trainvitals_daemon.terminal.analysis import print_analysis
     from trainvitals_daemon.terminal.console import progress
 
-    run = _open(source, steps, all_attempts)
+    run = open_run(source, steps, all_attempts)
     with progress([run]):
         analysis = analyse(run, read_curves(run))
-    if as_json:
-        sys.stdout.buffer.write(msgspec.json.format(json_line(msgspec.to_builtins(analysis))) + b"\n")
-    else:
-        print_analysis(analysis)
+    (print_json if as_json else print_analysis)(analysis)
 
 
 @app.command()
@@ -94,7 +89,7 @@ def export(
         Format.module_diag: layouts.as_module_diag,
         Format.expert_freq: layouts.as_expert_freq,
     }[format]
-    run, standard_output = _open(source, steps, all_attempts), sys.stdout.buffer
+    run, standard_output = open_run(source, steps, all_attempts), sys.stdout.buffer
     with progress([run], spinner=output is not None):
         pieces = write(run, table.value)
         # A source that cannot be read must not cost the user an existing file.
@@ -122,7 +117,7 @@ def plot(
     from trainvitals_daemon.source import default_output
     from trainvitals_daemon.terminal.console import progress
 
-    run = _open(source, steps, all_attempts)
+    run = open_run(source, steps, all_attempts)
     with progress([run], spinner=False):
         for path in save_figures(run, output or default_output(run, "figures")):
             print(path, flush=True)
@@ -143,16 +138,15 @@ def report(
     all_attempts: AllAttempts = False,
 ) -> None:
     """Write one HTML page that works offline: verdict, incidents and interactive charts."""
-    from trainvitals_daemon.page.report import content, page
+    from trainvitals_daemon.page.report import content, page, save
     from trainvitals_daemon.source import default_output
     from trainvitals_daemon.terminal.console import progress
 
-    runs = [_open(source, steps, all_attempts) for source in sources]
+    runs = [open_run(source, steps, all_attempts) for source in sources]
     with progress(runs):
         html = page(content(runs))
     output = output or (default_output(runs[0], "report.html") if len(runs) == 1 else Path("report.html"))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(html, "utf-8", errors="replace")
+    save(html, output)
     print(output)
 
 
@@ -192,7 +186,15 @@ def top(
     watch(source, settings.load(config, {"endpoint": endpoint}), every, once)
 
 
-def _open(source: Path, steps: str | None, all_attempts: bool) -> "Run":
+def print_json(result: object) -> None:
+    import msgspec
+
+    from trainvitals_daemon.archive.format import json_line
+
+    sys.stdout.buffer.write(msgspec.json.format(json_line(msgspec.to_builtins(result))) + b"\n")
+
+
+def open_run(source: Path, steps: str | None, all_attempts: bool = False) -> "Run":
     from trainvitals_daemon.source import open_source, parse_steps
 
     span = parse_steps(steps)

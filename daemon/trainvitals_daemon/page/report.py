@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,6 +16,8 @@ from trainvitals_daemon.analysis.summary import analyse
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.charts.model import colours
 from trainvitals_daemon.charts.survey import Survey
+from trainvitals_daemon.judging.compare import Comparison
+from trainvitals_daemon.judging.wording import LEVELS, facts
 from trainvitals_daemon.page.payload import TENSOR_CELLS, payload
 
 _SCRIPTS = ("charts.js", "tensors.js", "page.js")
@@ -46,6 +49,19 @@ def page(data: dict[str, Any], live: bool = False) -> str:
         hashes=list(hashes),
         live=live,
     )
+
+
+def comparison_page(runs: Sequence[Run], comparison: Comparison) -> str:
+    data = content(runs)
+    words = {"level": LEVELS[comparison.verdict], "facts": facts(comparison), "run": data["runs"][0]["name"]}
+    return page(
+        data | {"summary": render("comparison.html", comparison=comparison, **words) + data["summary"]}
+    )
+
+
+def save(html: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(html, "utf-8", errors="replace")
 
 
 def render(template: str, **values: Any) -> str:

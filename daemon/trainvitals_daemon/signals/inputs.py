@@ -21,7 +21,8 @@ def input_rows(ranks: Sequence[RankStep]) -> Iterator[Row]:
     except ValueError:
         terms = None
     identity = None if terms is None else f"0x{int(digests.mixed(terms).sum()):016x}"
-    yield {"identity": identity, "samples": None if terms is None else len(terms)}
+    is_half = any(fed.half_precision for _, all_fed in said for fed in all_fed)
+    yield {"identity": identity, "samples": None if terms is None else len(terms), "half_precision": is_half}
 
 
 def _samples(said: list[tuple[RankStep, list[Fed]]]) -> Words:

@@ -11,10 +11,18 @@ from trainvitals_daemon.archive.reader import Run
 
 STYLES = {"healthy": "green", "unknown": "bold", "warning": "yellow", "critical": "bold red"}
 _QUIET_SECONDS = 5
+_WIDTH_OF_A_FILE = 160
 
 
 def plain_console(stderr: bool = False, soft_wrap: bool = True) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=soft_wrap)
+
+
+def wide_console() -> Console:
+    console = plain_console(soft_wrap=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_FILE
+    return console
 
 
 @contextlib.contextmanager

@@ -68,6 +68,7 @@ class Fed(Struct, array_like=True):
     micro_batch: _Count
     field: _Text
     rows: bytes
+    half_precision: bool
     # Under context parallelism. A piece follows the `width` of each before it; a placed one has 0.
     piece: _Count = 0
     pieces: _Count = 1

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 PART = "input identity"
 _MAX_DEPTH, _MAX_NODES = 8, 4096
+_HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Identity(Collector):
         self._found: dict[Visit, _Batch] = {}
         # From the public call. They take the place of what is found.
         self._given: list[_Batch] = []
+        self._is_half = False
 
     def arrange(self, sites: Sequence[Site]) -> None:
         for site in (site for site in sites if site.role is not Role.INNER):
@@ -84,8 +86,9 @@ class Identity(Collector):
     @guarded(PART)
     def _left(self, call: Call) -> None:
         if call.site is call.visit.site and call.visit in self._found:
-            for node in filter(None, (tensor.grad_fn for tensor in tensors_in(call.output))):
-                cast(Any, node).metadata[PART] = call.visit
+            for tensor in (tensor for tensor in tensors_in(call.output) if tensor.grad_fn):
+                cast(Any, tensor.grad_fn).metadata[PART] = call.visit
+                self._is_half |= tensor.dtype in _HALF or torch.is_autocast_enabled(tensor.device.type)
 
     @guarded(PART)
     def before_backward(self, roots: object) -> None:
@@ -120,6 +123,7 @@ class Identity(Collector):
         if not self._given and len({key[0] for key in found if key}) > 1:
             notices.note("the inputs of several models have no identity; give them to trainvitals.inputs.")
             batches = []
+        self._is_half |= any((held.model or held).tensor.dtype in _HALF for held in stepping.trainee.holdings)
         draft.testimony.fed += (it for number, batch in batches for it in self._fed(number, batch))
         self._found, self._given = {}, []
 
@@ -128,11 +132,11 @@ class Identity(Collector):
         feeder = place.data_index - (rank - min(split.ranks) if split else 0)
         if split is None and place.stage_count == 1 and batch.fields:
             terms = digests.sample_terms({name: rows for name, (rows, _) in batch.fields.items()})
-            yield Fed(feeder, number, "", terms.astype("<u8").tobytes())
+            yield Fed(feeder, number, "", terms.astype("<u8").tobytes(), self._is_half)
             return
         for name, (rows, width) in batch.fields.items():
             piece = (split.ranks.index(rank), len(split.ranks), width) if split and width is not None else ()
-            yield Fed(feeder, number, name[-256:], rows.astype("<u8").tobytes(), *piece)
+            yield Fed(feeder, number, name[-256:], rows.astype("<u8").tobytes(), self._is_half, *piece)
 
 
 def _leaves(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:

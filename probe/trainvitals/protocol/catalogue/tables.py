@@ -227,6 +227,7 @@ TABLES: dict[str, dict[str, Column]] = {
         **_KEY,
         "identity": Column("text", "A hash of the step's samples, however they were spread."),
         "samples": Column("int", "How many there were."),
+        "half_precision": Column("bool", "Whether the model ran in 16 bits, by its weights or by autocast."),
         **_REVISION,
     },
     "audit": {

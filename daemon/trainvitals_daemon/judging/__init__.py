@@ -1,0 +1,1 @@
+"""Whether two runs agree, and whether one agrees with itself."""

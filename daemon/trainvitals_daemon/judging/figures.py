@@ -1,0 +1,64 @@
+"""Compares what every run has: the columns of `steps`, and the statistics of its tensors."""
+
+import numpy as np
+import polars as pl
+
+from trainvitals_daemon.archive.reader import Run
+from trainvitals_daemon.importers.log import Log
+from trainvitals_daemon.judging.departures import Departure, Findings, against
+from trainvitals_daemon.judging.tolerance import Tolerance, rounding_of
+
+_KEYS = ("step", "signal", "name")
+_FIGURES = ("nonfinite", "rms", "mean")
+_FORWARD, _BACKWARD = ("activation",), ("activation_grad", "grad")
+_WEIGHTS = ("update", "param")
+# Of the step's largest. The true gradient is 0, as for the bias of attention's keys.
+_ONLY_ROUNDING = 1e-6
+
+
+def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
+    """B's columns end in `_b`. Where attempts overlap, the latest counts."""
+    a, b = (it.unique(keys, keep="last", maintain_order=True) for it in frames)
+    return a.join(b, keys, suffix="_b", maintain_order="left")
+
+
+def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> None:
+    columns = ("loss", "grad_norm", "reported_grad_norm", "lr")
+    norm = pl.coalesce("grad_norm", "reported_grad_norm")
+    both = paired(*(run.frame("steps", columns=columns).with_columns(norm) for run in (a, b))).sort("step")
+    for name in ("loss", "grad_norm", "lr"):
+        known = both.select("step", name, f"{name}_b").drop_nulls()
+        steps, *values = (column.to_numpy() for column in known)
+        printed = (it for it, run in zip(values, (a, b), strict=True) if isinstance(run, Log))
+        # A rate is printed with an exponent.
+        slack = 0 if name == "lr" else sum(map(rounding_of, printed))
+        findings.compared[name] += len(steps)
+        for at in np.flatnonzero(tolerance.exceeded(values[0], values[1], slack=slack))[:1]:
+            detail = against("it is", values[0][at], values[1][at])
+            findings.departures.append(Departure(int(steps[at]), name, None, detail))
+
+
+def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, findings: Findings) -> None:
+    """A sample, and the gradient of an activation, depend on how the batch and the model were cut."""
+    signals = tuple(it for it in (*_FORWARD, *_BACKWARD, *_WEIGHTS) if same_layout or it != "activation_grad")
+    columns = (*_KEYS, *_FIGURES, "cycle", "sampled_fraction")
+    kept = pl.col("cycle").is_null() & (pl.lit(same_layout) | (pl.col("sampled_fraction").fill_null(1) == 1))
+    both = paired(*(run.frame("tensors", signals, columns).filter(kept) for run in (a, b)), keys=_KEYS)
+    size = pl.max_horizontal("rms", "rms_b")
+    if not tolerance.is_exact:
+        gradient = size.filter(pl.col("signal") == "grad").max()
+        is_noise = (gradient > 0) & (gradient.over("step", "name") < _ONLY_ROUNDING * gradient.over("step"))
+        both = both.filter(~is_noise.fill_null(False))
+    findings.compared["tensors"] += len(both)
+    worst = pl.Series("figure", dtype=pl.String).extend_constant(None, len(both))
+    for name in reversed(_FIGURES):
+        ours, theirs, sizes = both.select(name, f"{name}_b", size.alias("size"))
+        allowed = Tolerance(0) if name == "nonfinite" else tolerance
+        differs = allowed.exceeded(ours.to_numpy(), theirs.to_numpy(), sizes.fill_null(0).to_numpy())
+        worst = worst.set(pl.Series(differs) & ours.is_not_null() & theirs.is_not_null(), name)
+    departed = both.with_columns(worst).drop_nulls("figure")
+    rows = departed.filter(pl.col("step") == pl.col("step").min()).to_dicts()
+    forward = [row for row in rows if row["signal"] not in _BACKWARD]
+    for row in forward + [row for row in reversed(rows) if row["signal"] in _BACKWARD]:
+        detail = against(f"its {row['figure']} is", row[row["figure"]], row[f"{row['figure']}_b"])
+        findings.departures.append(Departure(row["step"], row["signal"], row["name"], detail))
