@@ -23,7 +23,9 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
     # Ctrl-Z and a scheduler's suspension stop them all.
     if len(stopped) == len(live):
         return None
-    if culprits := [rank for rank in stopped if rank.stopped_seconds >= _STOPPED * unit]:
+    # They do not all go on at the same moment.
+    awake = max(rank.awake_seconds for rank in live if not rank.stopped_seconds)
+    if culprits := [rank for rank in stopped if min(rank.stopped_seconds, awake) >= _STOPPED * unit]:
         return _finding(culprits, "has been stopped by a signal", live)
     if (still := min(rank.still_seconds for rank in live)) < max(unit, _STEPS * step_seconds):
         return None

@@ -1,5 +1,6 @@
 """What the daemon can tell of a rank without its help, which `hang` and `rank_lost` go by."""
 
+import math
 from typing import NamedTuple
 
 from trainvitals.protocol.ring import PHASES, Activity
@@ -29,6 +30,8 @@ class Presence(NamedTuple):
     is_moving: bool = False
     # Its node's daemon has fallen silent.
     is_cut_off: bool = False
+    # How long ago it was last seen stopped.
+    awake_seconds: float = math.inf
 
     def progress(self) -> tuple[int, int]:
         if self.activity is None:

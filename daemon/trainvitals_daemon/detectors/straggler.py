@@ -61,15 +61,22 @@ class Straggler:
         )
 
 
+def _lengths(ranks: list[RankStep], slowest: int) -> list[float]:
+    """How many times each one's batch that rank had. A longer batch takes longer on a healthy device."""
+    tokens = ranks[slowest].tokens or 0
+    return [max(tokens / rank.tokens, 1) if rank.tokens else 1 for rank in ranks]
+
+
 def _lag(ranks: list[RankStep]) -> _Lag | None:
     phases = np.array([rank.phases for rank in ranks])[:, :-1]
     own = phases.sum(1)
     slowest = int(own.argmax())
     # Not the median: where ranks share cores, half of them can be slow by turns.
-    others = float(np.quantile(np.delete(own, slowest), 0.75, method="higher"))
+    both = np.delete([own, own * _lengths(ranks, slowest)], slowest, axis=1)
+    others, fair = np.quantile(both, 0.75, axis=1, method="higher").tolist()
     on_cpu = ranks[slowest].place.device == "cpu"
     seconds, slower = (_SECONDS_ON_CPU, _SLOWER_ON_CPU) if on_cpu else (_SECONDS, _SLOWER)
-    if not own[slowest] - others >= max(seconds, slower * others) or others <= 0:
+    if not own[slowest] - fair >= max(seconds, slower * fair) or others <= 0:
         return None
     phase = Phases._fields[int((phases[slowest] - np.median(np.delete(phases, slowest, 0), axis=0)).argmax())]
-    return _Lag(own[slowest] / others - 1, own[slowest] - others, ranks[slowest].number, phase)
+    return _Lag(own[slowest] / fair - 1, own[slowest] - others, ranks[slowest].number, phase)

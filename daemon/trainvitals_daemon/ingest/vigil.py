@@ -1,7 +1,10 @@
 """Watches one rank from outside: its ring's header, its process, and the moment at which it ends."""
 
+import contextlib
+import fcntl
 import math
 import os
+import struct
 import threading
 import time
 
@@ -13,6 +16,10 @@ from trainvitals_daemon.text import printable
 
 # Of a core. Libraries' background threads use less.
 _BUSY = 0.1
+# A daemon that has not looked for longer may have been suspended, and the job with it.
+_GAP_SECONDS = 2.0
+# Linux's PIDFD_GET_INFO, the bit that asks for the exit, and the answer's mask and wait status.
+_GET_INFO, _EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
 
 class Vigil:
@@ -22,9 +29,11 @@ class Vigil:
         self.sees_process = False
         self._activity: Activity | None = None
         self._still_since, self._cpu_seconds = now, 0.0
-        self._moved_at = -math.inf
+        self._looked_at = now
+        self._moved_at = self._stopped_at = -math.inf
         self._stopped_since: float | None = None
         self._sees_status = False
+        self._pidfd: int | None = None
         # When the ring was let go, and the exit code if it could be read.
         self._released: tuple[float, int | None] | None = None
         self._watcher: threading.Thread | None = None
@@ -38,6 +47,8 @@ class Vigil:
         self._sees_status = self.sees_process and os.access(f"/proc/{identity.pid}/exe", os.F_OK)
         # One that was dead when the daemon came is old news.
         if self._ring is not None and self._ring.writer_is_alive():
+            with contextlib.suppress(OSError, AttributeError):
+                self._pidfd = os.pidfd_open(identity.pid) if self.sees_process else None
             self._watcher = self._ring.watch(self._on_release)
 
     def is_running(self) -> bool:
@@ -50,6 +61,9 @@ class Vigil:
         process = self._process() if self.sees_process else None
         is_stopped = process is not None and process.state == "T"
         self._stopped_since = (self._stopped_since or now) if is_stopped else None
+        self._stopped_at = now if is_stopped else self._stopped_at
+        self._still_since += max(now - self._looked_at - _GAP_SECONDS, 0)
+        self._looked_at = now
         if self._activity is not None and activity != self._activity:
             self._moved_at = now
         if activity != self._activity or is_stopped:
@@ -58,7 +72,8 @@ class Vigil:
         still = now - self._still_since
         is_busy = process and process.cpu_seconds - self._cpu_seconds > _BUSY * still
         stopped = 0.0 if self._stopped_since is None else max(now - self._stopped_since, 1e-9)
-        return Presence(rank, activity, still, stopped, is_busy, is_moving=now - self._moved_at < 1)
+        is_moving, awake = now - self._moved_at < 1, now - self._stopped_at
+        return Presence(rank, activity, still, stopped, is_busy, is_moving=is_moving, awake_seconds=awake)
 
     def _ending(self, farewell: Farewell | None, now: float) -> Ending:
         if self._watcher is not None and farewell is None:
@@ -74,9 +89,21 @@ class Vigil:
     def _on_release(self) -> None:
         """A dying process closes its files just before its parent can reap it, and its status is there."""
         at, process = time.monotonic(), self._process() if self._sees_status else None
-        status = process.wait_status if process else None
+        status = process.wait_status if process else self._status_once_reaped()
         code = None if status is None else -(status & 0x7F) or status >> 8
         self._released = at, code
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+
+    def _status_once_reaped(self) -> int | None:
+        """A parent that is already waiting, as a shell is, often comes first. It needs Linux 6.15."""
+        if self._pidfd is None:
+            return None
+        try:
+            mask, status = _INFO.unpack(fcntl.ioctl(self._pidfd, _GET_INFO, _INFO.pack(_EXIT, 0)))
+        except OSError:
+            return None
+        return status if mask & _EXIT else None
 
     def _process(self) -> Process | None:
         """In another container the same pid is another process, with another start time."""
