@@ -36,6 +36,11 @@ def test_rank_stuck_within_a_step_hangs_and_recovers(impatient):
     )
 
 
+def test_fault_after_set_step_is_in_that_step(lab):
+    job = lab.probed("faults.numbers_then_fails", dies=True)
+    assert summary(job, "step", "phase") == [("rank_lost", 3, "data")]
+
+
 def test_evaluation_checkpoint_and_compilation_are_no_hang(impatient):
     assert impatient.probed("faults.train", 2, fault="chores", pause=8, steps=AT + 2).alerts == []
     assert impatient.probed("faults.recompiles", 2, pause=3).alerts == []

@@ -173,6 +173,20 @@ def recompiles(pause):
         optimizer.zero_grad()
 
 
+def numbers_then_fails():
+    """Its data runs out in step 3, which it has numbered by then."""
+    model = GPT()
+    optimizer, batches = torch.optim.SGD(model.parameters(), 1e-3), [torch.zeros(2, 4, dtype=torch.int64)] * 2
+    for step in range(1, 4):
+        trainvitals.set_step(step)
+        if not batches:
+            # Until the daemon has met the rank alive.
+            time.sleep(1)
+        tokens = batches.pop()
+        cross_entropy(model(tokens), tokens).backward()
+        optimizer.step()
+
+
 def resumed(checkpoint, first_step, steps, with_state, numbered):
     """Learns to repeat its input."""
     model = GPT()

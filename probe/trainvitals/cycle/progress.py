@@ -24,6 +24,9 @@ class Progress:
         self._outside, self._compiling = True, False
 
     def enter(self, step: int, phase: Phase) -> None:
+        if phase == "between" and self._session.journal.running:
+            # `set_step` has named the step to come, and between steps the ring shows the one that ended.
+            step = max(step - 1, 0)
         self._step, self._phase, self._waits, self._outside = step, phase, 0, phase == "between"
         if phase != "between":
             self.timeline.switch(phase)
