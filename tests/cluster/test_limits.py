@@ -21,6 +21,8 @@ from trainvitals_daemon.fanin.parcels import Packer
 from trainvitals_daemon.ingest.attempts import MAX_ATTEMPTS
 from trainvitals_daemon.ingest.hub import MAX_PROCESSES
 from trainvitals_daemon.merge.index import TensorIndex
+from trainvitals_daemon.merge.lineup import Lineup
+from trainvitals_daemon.merge.partial import PartialStep, RankFrame
 from trainvitals_daemon.merge.step import resolve
 
 PROCESS = "a" * 16
@@ -141,3 +143,15 @@ def test_mutated_ring_gives_only_what_was_written_and_loses_only_what_was_hit(fo
             assert found == [payload for payload in payloads if payload in found]
     for at in generator.sample(range(64, len(data)), 200):
         assert len(read(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])) >= len(whole) - 1 > 10
+
+
+def test_step_whose_frame_was_lost_is_not_held_for_ever():
+    lineup = Lineup(2, 0, 0)
+    # Rank 1 comes late, and its ring no longer has step 1.
+    for rank, steps in ((0, range(1, 41)), (1, range(2, 41))):
+        assert lineup.holds(1) == bool(rank)
+        for step in steps:
+            frame = StepFrame(str(rank) * 16, step, step, 0, final=True)
+            assert lineup.add(PartialStep.of([RankFrame(frame, identity(rank, 2), Place(), None)]))
+            list(lineup.release(step))
+    assert not lineup.holds(1)

@@ -150,15 +150,20 @@ class Lineup:
                 self._kept.grow(step, size)
             else:
                 self._forget(step)
-        while self._kept.total > _MAX_KEPT_BYTES:
-            self._kept.pop(oldest := next(iter(self._kept.sizes)))
+        while self._kept.sizes:
+            oldest = next(iter(self._kept.sizes))
+            if self._kept.total <= _MAX_KEPT_BYTES and self._may_grow(oldest):
+                break
+            self._kept.pop(oldest)
             self._forget(oldest)
 
     def _may_grow(self, step: int) -> bool:
         heard = self._partials[step].ranks()
         if len(heard) >= max(self._expected_ranks, len(self._reached)):
             return False
-        lagging = any(reached < math.inf for rank, reached in self._reached.items() if rank not in heard)
+        # A rank that is well past it has lost its frame. Holding on would stop all acknowledgements.
+        horizon = step + _RECENT_STEPS
+        lagging = any(reached < horizon for rank, reached in self._reached.items() if rank not in heard)
         return lagging or len(self._reached) < self._expected_ranks
 
     def _forget(self, step: int) -> None:
