@@ -2,13 +2,14 @@
 
 import math
 import os
+import shutil
 import time
 
 import pytest
 
 from tests.support.alertmanager import Receiver
-from tests.support.cluster import Cluster
-from tests.support.processes import ROOT, eventually, trainvitals
+from tests.support.cluster import Cable, Cluster
+from tests.support.processes import ROOT, eventually, free_port, trainvitals
 from tests.support.ranks import Rank
 
 QUICK = {"TRAINVITALS_WAIT_SECONDS": "0.3"}
@@ -83,6 +84,10 @@ def test_root_catches_up_after_a_partition(folder, killed):
             cluster.daemons[killed].kill()
             cluster.start(killed)
         cluster.cables[1].is_cut = False
+        # Its last steps before the cut come again too, and must not stay on a new root's shelf.
+        eventually(
+            lambda: any(row["step"] == 11 and not row["missing_ranks"] for row in cluster.root.lines("job"))
+        )
         train(ranks, range(201, 211))
         (attempt,) = finish(cluster, ranks)
 
@@ -104,6 +109,47 @@ def test_node_that_is_first_heard_after_the_job_has_ended(folder):
         eventually(lambda: len(cluster.finished() or ()) == 2)
         assert_whole(cluster, range(1, 41))
         assert {row["attempt"] for row in cluster.root.lines("job")} == {1}
+
+
+def test_daemon_with_both_flags_passes_on_a_node_that_comes_late(folder):
+    with Cluster(folder, nodes=1, **QUICK) as cluster:
+        cluster.daemons[0].stop()
+        middle = cluster.start(0, "--listen", listen := f"tcp://127.0.0.1:{free_port()}")
+        cluster.cables.append(cable := Cable(int(listen.rpartition(":")[2])))
+        cable.is_cut = True
+        cluster.start(1)
+        ranks = job(cluster)
+        train(ranks, range(1, 41))
+        eventually(lambda: middle.metric("step") == cluster.root.metric("step") == 40)
+        cable.is_cut = False
+        eventually(lambda: cluster.root.metric("missing_ranks") == 0)
+        finish(cluster, ranks)
+
+        assert_whole(cluster, range(1, 41))
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_last_steps_sent_again_to_a_later_root_do_not_page_again(folder, dies):
+    with Cluster(folder, nodes=1, **QUICK) as cluster:
+        rank = Rank(cluster.daemons[0].endpoint)
+        for step in range(1, 6):
+            rank.step(step, loss=math.nan if step == 5 else 1.0)
+        eventually(lambda: cluster.root.metric("step") == 5)
+        cluster.root.stop()
+        rank.link.abandon() if dies else rank.close()
+        eventually(lambda: cluster.daemons[0].status().attempts[0].finished)
+        cluster.daemons[0].kill()
+        # As if the root's last receipt never reached the node.
+        backlog = shutil.copytree(cluster.daemons[0].archive / ".backlog", folder / "kept")
+        paged = []
+        for _ in range(2):
+            shutil.copytree(backlog, cluster.daemons[0].archive / ".backlog", dirs_exist_ok=True)
+            cluster.start("root"), cluster.start(0)
+            eventually(cluster.finished)
+            cluster.daemons[0].kill(), cluster.root.stop()
+            paged.append(cluster.root.log.read_text().count("CRITICAL"))
+
+        assert paged == [dies, 0]
 
 
 def test_full_backlog_drops_its_oldest_steps_and_says_so(folder):

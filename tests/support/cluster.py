@@ -47,12 +47,12 @@ class Cluster(contextlib.AbstractContextManager):
     def root(self):
         return self.daemons["root"]
 
-    def start(self, name, **variables):
+    def start(self, name, *more_flags, **variables):
         """The root, or a node by number."""
         folder = self._folder / str(name)
         folder.mkdir(exist_ok=True)
         flags = ["--listen", self.listen] if name == "root" else ["--upstream", self.cables[name].address]
-        self.daemons[name] = DaemonProcess(folder, flags=flags, **self._variables | variables)
+        self.daemons[name] = DaemonProcess(folder, flags=[*flags, *more_flags], **self._variables | variables)
         return self.daemons[name]
 
     def finished(self):

@@ -35,6 +35,9 @@ class Shelf:
         parcels = msgspec.msgpack.decode(self._store.get(self._numbers[step]), type=list[Parcel])
         return functools.reduce(operator.or_, map(self._packer.unpack, parcels))
 
+    def steps(self) -> list[int]:
+        return list(self._numbers)
+
     def discard(self, step: int) -> None:
         if (number := self._numbers.pop(step, 0)) in self._store.index:
             self._store.remove(number)

@@ -45,7 +45,7 @@ class Uplink:
         except (OSError, zmq.ZMQError) as error:
             self.socket.close()
             raise UserError(f"cannot connect to {settings.upstream}: {error}") from error
-        self._received = self._previous = 0
+        self.received = self._previous = 0
         self._unsent = deque(backlog.index)
         self._in_flight: deque[tuple[int, int]] = deque()
         self._moved_at = self._started_at = time.monotonic()
@@ -112,20 +112,20 @@ class Uplink:
 
     def _settle(self, receipt: Receipt, now: float) -> None:
         self._heard_at = now
-        is_new_root, self._received = receipt.received < self._received, receipt.received
-        while self._in_flight and self._in_flight[0][0] <= self._received:
+        is_new_root, self.received = receipt.received < self.received, receipt.received
+        while self._in_flight and self._in_flight[0][0] <= self.received:
             self._in_flight.popleft()
             self._moved_at = now
         taken = itertools.takewhile(lambda number: number <= receipt.received, self.backlog.index)
         for number in set(taken).difference(receipt.pending):
             self.backlog.remove(number)
-        if is_new_root or (self._unsent and self._unsent[0] <= self._received):
+        if is_new_root or (self._unsent and self._unsent[0] <= self.received):
             self._rewind(now)
 
     def _rewind(self, now: float) -> None:
-        self._unsent = deque(number for number in self.backlog.index if number > self._received)
+        self._unsent = deque(number for number in self.backlog.index if number > self.received)
         self._in_flight.clear()
-        self._previous, self._moved_at = self._received, now
+        self._previous, self._moved_at = self.received, now
 
     def _send(self, message: Delivery | Beat) -> None:
         with contextlib.suppress(zmq.Again):

@@ -55,6 +55,7 @@ class Alarm:
         self._set_silences: tuple[Silence, ...] = ()
         self._state_path = node_folder and node_folder / f"{STATE_PREFIX}{self._attempt:04}"
         self._judged_up_to, self._save_at, self._is_saved = -1, 0.0, True
+        self._is_over = False
         if assignment.resumed:
             self._restore()
 
@@ -74,7 +75,9 @@ class Alarm:
     def look(self, ranks: Sequence[Presence], world_size: int, now: float) -> None:
         all_here = len(ranks) == world_size and not any(rank.is_cut_off for rank in ranks)
         kinds = {incident.kind for incident in self._incidents.open}
-        if rank_lost.KIND in kinds:
+        # A node that sends its last steps again brings old news, unless a rank of it still lives.
+        self._is_over &= not any(rank.activity and rank.ending is None for rank in ranks)
+        if rank_lost.KIND in kinds or self._is_over:
             pass
         elif lost := rank_lost.find_lost(ranks, all_here, now):
             # A job that hung until its launcher killed it has been paged for.
@@ -109,7 +112,11 @@ class Alarm:
         self._publish(self._incidents.finish())
         self._metrics.open_incidents.pop(self._attempt, None)
         self._services.notifier.end_attempt(self._run, self._attempt)
-        if self._state_path is not None:
+        self._is_over = True
+        if self._services.shelves:
+            # A node may yet bring steps, which must not page again.
+            self._save()
+        elif self._state_path is not None:
             with contextlib.suppress(OSError):
                 self._state_path.unlink()
 
@@ -119,11 +126,11 @@ class Alarm:
         except OSError:
             return
         if saved is not None:
-            state, self._set_silences, self._step_seconds = saved
+            state, self._set_silences, self._step_seconds, self._is_over = saved
             self._incidents.restore(state)
             self._incidents.silences = (*self._standing_silences, *self._set_silences)
             self._judged_up_to = self._incidents.latest_step or 0
-            for incident in self._incidents.open:
+            for incident in () if self._is_over else self._incidents.open:
                 # Alertmanager would take the silence for its end.
                 self._services.notifier.publish(self._run, self._attempt, Event("explained", incident.row()))
             self._show_open()
@@ -135,7 +142,8 @@ class Alarm:
         # A full disk has been reported by the archive's writer.
         with contextlib.suppress(OSError):
             draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(memory.dumps((self._incidents.state(), self._set_silences, self._step_seconds)))
+            state = self._incidents.state(), self._set_silences, self._step_seconds, self._is_over
+            draft.write_bytes(memory.dumps(state))
             draft.replace(self._state_path)
         self._save_at = started + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
         self._is_saved = True

@@ -44,12 +44,13 @@ class Attempt:
         self.assignment, self.metrics = assignment, metrics
         self.ticket, self.owner = first.ticket, first.uid
         self.roster = Roster(assignment.run, metrics)
-        self.steering = Steering(services.echoes)
+        # One that forwards logs no alert itself.
+        self.steering = Steering(services.echoes or services.uplink is not None)
         self._first, self._selection, self._upstream = first, selection, settings.upstream
         self._index = TensorIndex()
         self._packer = Packer(self._index)
         label = f"{assignment.run}:{record.attempt}:{record.launch}"
-        shelf = Shelf(services.shelves, label, self._packer) if services.shelves else None
+        self._shelf = shelf = Shelf(services.shelves, label, self._packer) if services.shelves else None
         expected = first.world_size if shelf else first.local_world_size
         self._lineup = Lineup(expected, settings.wait_seconds, now, shelf)
         folder = runs.node_folder(assignment, settings.endpoint if services.uplink else None)
@@ -75,6 +76,9 @@ class Attempt:
         added = self._index.register(greeting.entries[len(peer.manifest) :], greeting.place)
         peer.manifest = np.concatenate([peer.manifest, added])
         peer.greet(greeting)
+        if not self.roster.peers:
+            # Another node's step may have come first, with the ticket of that node's `run`.
+            self.ticket = greeting.identity.ticket
         if self.roster.members.get(rank) is not peer:
             self.roster.add(rank, peer)
             self._lineup.join(rank)
@@ -162,6 +166,10 @@ class Attempt:
         self.advance(now, force=True)
         if is_over:
             self._lineup.close()
+            if self._shelf:
+                # A node sends a restarted root steps that were whole already, and no other will follow.
+                for step in filter(self._recorder.is_whole, self._shelf.steps()):
+                    self._shelf.discard(step)
             if self._relay and self.roster.members:
                 self._relay.close(self.roster.roll(now))
         self._acknowledge()
@@ -187,7 +195,12 @@ class Attempt:
     def _line_up(self, partial: PartialStep) -> None:
         own = [item.frame for item in partial.frames.values() if not item.is_carrier]
         self.steering.observe(partial.step, own[-1].seconds if own else None)
-        if not self._lineup.add(partial):
+        if self._lineup.add(partial):
+            return
+        if self._relay:
+            # Too late for this daemon's own row, but the root has it on its shelf.
+            self._relay.forward(partial, self._lineup.finished(partial.step))
+        else:
             # A node that never heard that a whole step had arrived sends it again.
             is_repeat = self._recorder.is_whole(partial.step) and any(it.skipped is not None for it in own)
             self.roster.count_lost(0 if is_repeat else len(own))

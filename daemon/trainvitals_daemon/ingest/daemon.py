@@ -32,7 +32,7 @@ from trainvitals_daemon.sinks.prometheus import Metrics
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 0.5
 _DRAIN_SECONDS = 2
-# At the end: for the root to take the backlog, and under `run` for the other nodes to finish.
+# At the end: for the root to take more backlog, and under `run` for the other nodes to finish.
 _FLUSH_SECONDS, _OTHER_NODES_SECONDS = 5, 30
 _RETENTION_SECONDS = 3600
 _STALLED_SECONDS = 30
@@ -86,7 +86,7 @@ class Daemon:
             with self._surviving():
                 attempt.finish(self._now, is_over=False)
         self._hub.close()
-        self._flush_backlog()
+        self._flush_backlog(is_over=bool(finished_ticket))
         self._services.housekeeper.shutdown()
 
     def status(self, uid: int | None = None) -> Status:
@@ -171,6 +171,7 @@ class Daemon:
                 if attempt.sweep(now, force=attempt in finished and self._sockets.nodes is None):
                     self._attempts.finish(attempt, now)
                     self._hub.release(attempt)
+                    self._downlink.tell_of(attempt)
         with self._surviving():
             self._keep_house(now)
 
@@ -235,13 +236,21 @@ class Daemon:
         while condition() and time.monotonic() < deadline:
             self._turn()
 
-    def _flush_backlog(self) -> None:
-        uplink, moved_at = self._services.uplink, time.monotonic()
-        while uplink and uplink.has_undelivered() and time.monotonic() - moved_at < _FLUSH_SECONDS:
-            time.sleep(0.01)
+    def _flush_backlog(self, is_over: bool) -> None:
+        """What the root still holds of a job that `is_over` would go to the next job's root too."""
+        if (uplink := self._services.uplink) is None:
+            return
+        moved_at = time.monotonic()
+        while uplink.backlog.index and (is_over or uplink.has_undelivered()):
+            received = uplink.received
             with self._surviving():
                 list(uplink.exchange(time.monotonic()))
-        if uplink and uplink.has_undelivered():
+            if uplink.received > received:
+                moved_at = time.monotonic()
+            elif time.monotonic() - moved_at > _FLUSH_SECONDS:
+                break
+            time.sleep(0.01)
+        if uplink.has_undelivered():
             _log.warning(
                 "the root lacks some steps. A daemon with this --archive and --upstream will send them."
             )
