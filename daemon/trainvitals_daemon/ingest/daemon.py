@@ -85,6 +85,9 @@ class Daemon:
         for attempt in self._attempts:
             with self._surviving():
                 attempt.finish(self._now, is_over=False)
+        # The nodes are owed receipts for what came last.
+        with self._surviving():
+            self._tell()
         self._hub.close()
         self._flush_backlog(is_over=bool(finished_ticket))
         self._services.housekeeper.shutdown()
