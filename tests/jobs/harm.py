@@ -201,3 +201,19 @@ def broken_part():
 
     Activations.measure = lambda *_: 1 / 0
     return gpt.train()
+
+
+def python_work():
+    """Says which `wait` ran, however it is called."""
+
+    class Finished(torch.distributed.Work):
+        def wait(self, timeout=None):
+            calls.append("override")
+            return True
+
+    calls = []
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    model(torch.ones(1, 2)).sum().backward()
+    optimizer.step()
+    return Finished().wait(), torch.distributed.Work.wait(Finished()), calls

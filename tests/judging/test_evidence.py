@@ -1,7 +1,6 @@
 """The records themselves, against numpy and hashlib."""
 
 import hashlib
-import json
 
 import numpy as np
 import pytest
@@ -53,9 +52,10 @@ def test_a_flipped_bit_names_its_rank(port):
     ]
 
 
-def test_the_watchlist_chooses_stages_and_a_required_glob_must_match(port, alone):
-    watch = [{"glob": "embed.*", "stages": ["weight_after"], "compare": "exact"}, {"glob": "decoder.*"}]
-    outcome = port(settings={"WATCH": json.dumps(watch)})
+def test_the_watchlist_chooses_stages_and_a_required_glob_must_match(port, alone, tmp_path):
+    watch = '{glob = "embed.*", stages = ["weight_after"], compare = "exact"}, {glob = "decoder.*"}'
+    (tmp_path / "settings.toml").write_text(f"watch = [{watch}]")
+    outcome = port(settings={"CONFIG": str(tmp_path / "settings.toml")})
     rows = [row for row in outcome.run.rows("evidence") if row["name"] == "embed.weight"]
     assert {(row["stage"], row["compare"]) for row in rows} == {("weight_after", "exact")}
     assert "decoder.*" in outcome.logs[0]

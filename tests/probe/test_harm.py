@@ -84,3 +84,7 @@ def test_error_inside_the_probe_is_reported_once_and_turns_only_that_part_off(la
     assert_steps(probed, expected(), columns=("loss", "grad_norm"))
     assert "activation" not in {signal for _, signal, _ in probed.tensors()}
     assert_unharmed(probed, lab.bare("gpt.train"))
+
+
+def test_a_python_override_of_wait_is_reached_through_the_base_class(lab):
+    assert lab.probed("harm.python_work").results == [(True, True, ["override"] * 2)]

@@ -1,6 +1,7 @@
 """`trainvitals daemon`."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ def start_daemon(settings: Settings, within_run: bool) -> "Daemon":
 
     logging.basicConfig(format="trainvitals: %(message)s")
     logging.getLogger("trainvitals_daemon").setLevel(logging.WARNING if within_run else logging.INFO)
+    # A full collection would otherwise walk every imported module.
+    gc.freeze()
     return Daemon(settings, shares_stderr=within_run)
 
 

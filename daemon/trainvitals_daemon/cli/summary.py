@@ -62,5 +62,7 @@ def _print_figures(attempt: AttemptStatus) -> None:
         console.print(f"  {describe(incident)}", style=STYLES[incident["severity"]])
     if len(incidents) > _MAX_INCIDENTS:
         console.print(f"  and {len(incidents) - _MAX_INCIDENTS} more incidents")
+    elif attempt.forwards:
+        console.print("  the job's incidents are at the root")
     elif not incidents:
         console.print("  no incidents", style="green")

@@ -183,7 +183,15 @@ class Attempt:
         where = (self.assignment.run, self.assignment.record.attempt, str(self.assignment.folder or ""))
         size, roster = self._first.world_size, self.roster
         return AttemptStatus(
-            *where, self.ticket, size, live, self._steps, roster.lost, roster.notes, finished
+            *where,
+            self.ticket,
+            size,
+            live,
+            self._steps,
+            roster.lost,
+            roster.notes,
+            finished,
+            bool(self._upstream),
         )
 
     def _hear(self, identity: Identity, selection: Selection) -> None:

@@ -26,6 +26,8 @@ class AttemptStatus(Struct):
     frames_lost: int
     notes: list[str]
     finished: bool
+    # To a root, which has the incidents.
+    forwards: bool
 
 
 class Status(Struct):

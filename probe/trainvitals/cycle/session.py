@@ -168,6 +168,9 @@ class Session:
     def clipped(self, threshold: float, norm: Tensor | float | None) -> None:
         if not self.muted and self.follows_thread():
             self._resume()
+            if self._stepping is None:
+                # No step need follow, as in a notebook.
+                self.progress.leave()
             readouts.add_clip(self.journal.draft, threshold, norm)
             self._clipped_in = (
                 self.counter.upcoming if self.counter.candidates() == (self.counter.upcoming,) else None

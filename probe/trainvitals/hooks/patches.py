@@ -38,16 +38,22 @@ def surround(
     """Calls `before(*args)` and then, even on an error, `after(its result, result or FAILED, *args)`."""
     original = getattr(owner, name)
     enter, leave = (hook and guarded(part)(hook) for hook in (before, after))
-    installed = trainvitals._calls
+    installed, is_native = trainvitals._calls, type(owner).__name__ == "pybind11_type"
+
+    def from_outside(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
 
     def patched(first: Any = _ABSENT, /, *rest: Any, **kwargs: Any) -> Any:
         args = rest if first is _ABSENT else (first, *rest)
-        if private.is_compiling() or trainvitals._calls is not installed:
+        if private.is_compiling():
             return original(*args, **kwargs)
+        call = from_outside if is_native and _is_for_an_override(owner, name, first) else original
+        if trainvitals._calls is not installed:
+            return call(*args, **kwargs)
         entered = enter(*args, **kwargs) if enter else None
         result = FAILED
         try:
-            result = original(*args, **kwargs)
+            result = call(*args, **kwargs)
             return result
         finally:
             if leave:
@@ -60,6 +66,14 @@ def surround(
     private.never_compile(patched, or_callees=False)
     replace(owner, name, patched)
     return patched
+
+
+def _is_for_an_override(owner: type, name: str, instance: object) -> bool:
+    """`Base.method(instance)` reaches a Python override of a virtual method, unless that is the caller."""
+    if getattr(type(instance), name, None) is getattr(owner, name):
+        return False
+    caller = sys._getframe(1).f_back
+    return caller is None or caller.f_code.co_name != name
 
 
 def once_imported(module: str, part: str, patch: Callable[[Any], object]) -> None:
