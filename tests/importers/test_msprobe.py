@@ -71,7 +71,7 @@ def test_what_lacks_a_rank_is_partial(copied):
     one = open_source(copied[0])
     assert (len(one.frame("tensors")), one.frame("partial_tensors")["step"].max()) == (0, 40)
     cut = copied[1] / "grad_reduced_25-49.csv"
-    cut.write_bytes(b"".join(cut.read_bytes().splitlines(keepends=True)[:-6]) + b"0,layers.0.weight,39,0.4")
+    cut.write_bytes(b"".join(cut.read_bytes().splitlines(keepends=True)[:-1]) + b"0,layers.2.bias,39,0.4")
     assert set(open_source(copied[0].parent).frame("partial_tensors")["step"]) == {40}
 
 

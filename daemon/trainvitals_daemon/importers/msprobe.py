@@ -154,11 +154,14 @@ class Monitor(Details):
     def _read(self, file: _File) -> pl.DataFrame:
         log = LogFile(file.path, self._file.notes)
         text, _, torn = log.text.rpartition("\n") if file.path.stat().st_size else ("", "", "")
-        if torn.strip():
-            log.note(TORN)
         try:
             rows = pl.read_csv((text or "name,step").encode(), infer_schema=False)
             rows = rows.filter(pl.any_horizontal(pl.all().is_not_null()))
+            if torn.strip():
+                log.note(TORN)
+                # The rest of its step goes too, or a tensor would pass for whole without some micro-batch.
+                cells = dict(zip(rows.columns, torn.split(",")[:-1], strict=False))
+                rows = rows.filter(pl.col("step") != cells.get("step", pl.col("step").last()))
             absent = {"vpp_stage", "micro_step", "shape", *_FIGURES} - set(rows.columns)
             return rows.with_columns(pl.lit(None, pl.String).alias(name) for name in absent).select(
                 _columns(file)
