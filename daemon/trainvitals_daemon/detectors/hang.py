@@ -25,21 +25,25 @@ def find_hang(ranks: Sequence[Presence], all_here: bool, unit: float, step_secon
         return None
     if culprits := [rank for rank in stopped if rank.stopped_seconds >= _STOPPED * unit]:
         return _finding(culprits, "has been stopped by a signal", live)
-    still = min(rank.still_seconds for rank in live)
+    if (still := min(rank.still_seconds for rank in live)) < max(unit, _STEPS * step_seconds):
+        return None
     working = [rank for rank in live if rank.activity and not rank.activity.waiting]
-    behind = [rank for rank in working if rank.progress() == min(map(Presence.progress, working))]
+    least = min(map(Presence.progress, working), default=None)
+    behind = [rank for rank in working if rank.progress() == least]
+    cut_off = [rank.rank for rank in ranks if rank.is_cut_off]
     is_awaited = len(behind) < len(live)
     if not working:
-        # On another node, a rank may be at any of the things below.
-        patience: float = _BUSY if all_here else _COMPILING
+        # A rank that this daemon never sees may be at any of the things below.
+        patience: float = _BUSY if all_here or cut_off else _COMPILING
     else:
         patience = max(_patience(rank, is_awaited) for rank in behind)
-    if still < max(patience * unit, _STEPS * step_seconds):
+    if still < patience * unit:
         return None
     if working:
         return _finding(behind, f"has made no progress for {still:.0f} s", live)
     gone = [rank.rank for rank in ranks if rank.ending is not None]
     cause = f", and {rank_list(gone)} exited" if gone else "" if all_here else " on another node"
+    cause = f", and nothing is heard of {rank_list(cut_off)}" if cut_off else cause
     message = f"every rank has been waiting{live[0].whereabouts()} for {still:.0f} s, for another{cause}"
     return Finding(
         "critical", message, Culprit(rank=gone[0] if len(gone) == 1 else None), live[0].next_step()
@@ -63,7 +67,8 @@ def _finding(culprits: list[Presence], what: str, live: list[Presence]) -> Findi
     message = (
         f"{rank_list(numbers)} {what.replace('has', 'have') if numbers[1:] else what}{first.whereabouts()}"
     )
-    if waiting := [it.rank for it in live if it.rank not in numbers and it.activity and it.activity.waiting]:
+    named = set(numbers)
+    if waiting := [it.rank for it in live if it.rank not in named and it.activity and it.activity.waiting]:
         message += f"; {rank_list(waiting)} {'are' if waiting[1:] else 'is'} waiting"
     culprit = Culprit(rank=None if numbers[1:] else first.rank, phase=first.phase())
     return Finding("critical", message, culprit, first.next_step())

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainvitals.protocol.catalogue import TABLES
 from trainvitals.protocol.frames import MAX_STEP, Clip, Logged, Phases, Place
+from trainvitals.protocol.proofs import Testimony
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.text import printable
 
@@ -30,6 +31,8 @@ class RankStep:
 
     @classmethod
     def of(cls, items: Sequence[RankFrame]) -> "RankStep":
+        if len(items) == 1 and not (frame := items[0].frame).logged:
+            return cls(items, frame.loss, False, frame.tokens, frame.seconds)
         loss, tokens = (_pooled(_logs(items, name)) for name in ("loss", "tokens"))
         return cls(
             items,
@@ -50,7 +53,13 @@ class RankStep:
     @property
     def phases(self) -> Phases | None:
         laps = [item.frame.phases for item in self.items if item.frame.skipped is not None]
+        if len(laps) == 1:
+            return laps[0]
         return Phases(*map(sum, zip(*filter(None, laps), strict=True))) if laps and all(laps) else None
+
+    @property
+    def testimonies(self) -> list[Testimony]:
+        return [item.frame.testimony for item in self.items if item.frame.testimony is not None]
 
     @property
     def peak_memory(self) -> int | None:
