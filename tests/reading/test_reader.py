@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.processes import ROOT
-from trainvitals.protocol.catalogue import TABLES
+from trainvitals.protocol.catalogue import ROW_KEYS, TABLES
 from trainvitals_daemon import open_run
 from trainvitals_daemon.archive import reader
 from trainvitals_daemon.errors import UserError
@@ -107,3 +107,13 @@ def test_a_range_of_steps_keeps_the_incidents_that_reach_into_it(tmp_path, appen
     ends = {1: 4, 2: 5, 3: None, 9: 12, 10: None}
     append(tmp_path, alerts=[{"step": step, "kind": "a", "end_step": end} for step, end in ends.items()])
     assert [row["step"] for row in open_run(tmp_path).between(5, 9).rows("alerts")] == [2, 3, 9]
+
+
+@pytest.mark.parametrize("number", [0.1, math.inf])
+@pytest.mark.parametrize("table", ROW_KEYS)
+def test_every_declared_column_comes_back_as_written(tmp_path, append, table, number):
+    values = {"int": 1, "float": number, "text": "a", "bool": True, "list": [1, 2], "floats": [number]}
+    row = {name: values.get(column.kind) for name, column in TABLES[table].items()}
+    row |= {name: ["a"] for name in ("symptoms", "sample_ids") if name in row}
+    run = open_run(append(tmp_path, **{table: [row]}))
+    assert run.frame(table).to_dicts() == run.rows(table) == [row]

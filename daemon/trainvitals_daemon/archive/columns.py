@@ -12,12 +12,11 @@ from trainvitals_daemon.merge.scalars import Row
 
 Schema = dict[str, pl.DataType]
 FLOATS = pl.List(pl.Float64)
-# Counts are floats because a router may report weights.
-_NESTED: Schema = {
-    "missing_ranks": pl.List(pl.Int64),
+_BY_KIND: Schema = {"list": pl.List(pl.Int64), "floats": FLOATS, "object": pl.String()}
+# The lists that do not hold whole numbers. A router may report weights for counts.
+_BY_NAME: Schema = {
     **dict.fromkeys(("symptoms", "sample_ids"), pl.List(pl.String)),
-    **dict.fromkeys(("counts", "values", "transformed"), FLOATS),
-    "shares": pl.String(),
+    "counts": FLOATS,
 }
 _LABELS = ("attempt", "step", "stack", "part", "revision")
 
@@ -26,7 +25,9 @@ def schema_of(table: str, columns: Collection[str] | None = None) -> Schema:
     """`partial` is a struct of the figures among `columns`. Any other object is JSON text."""
     flat = format.schema(table)
     wanted = [name for name in TABLES[table] if columns is None or name in columns]
-    types = {name: flat.get(name) or _NESTED.get(name) or pl.String() for name in wanted}
+    types = {
+        name: flat.get(name) or _BY_NAME.get(name) or _BY_KIND[TABLES[table][name].kind] for name in wanted
+    }
     if "partial" in types:
         labels = {*_LABELS, *ROW_KEYS[table], "partial"}
         figures = {name: kind for name, kind in types.items() if name not in labels}

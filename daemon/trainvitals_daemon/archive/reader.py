@@ -16,8 +16,7 @@ from trainvitals.protocol.catalogue import TABLES
 from trainvitals_daemon.archive import format, revisions
 from trainvitals_daemon.archive.columns import joined, names_in, schema_of
 from trainvitals_daemon.archive.format import Segment
-from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment
-from trainvitals_daemon.archive.parsing import whole_lines as _whole_lines
+from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment, whole_lines
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
 
@@ -26,6 +25,8 @@ _LAST_ROWS = 5
 _RECENT_BYTES = 2 << 20
 # Of a daemon that forwards to another, which has the whole rows.
 _FORWARDER = re.compile(r".+\.node-\w{8}")
+# The daemon reads its own last segments with it.
+_whole_lines = whole_lines
 _LAST_STEP = re.compile(r"\.steps-\d+-(\d+)\.")
 
 

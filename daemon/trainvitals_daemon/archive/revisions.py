@@ -47,6 +47,6 @@ def _key(table: str) -> list[str]:
 def _lacks(table: str) -> pl.Expr | None:
     if table in format.CSV_TABLES:
         return pl.col("sampled_fraction").is_null()
-    if table == "steps":
+    if "missing_ranks" in TABLES[table]:
         return pl.col("missing_ranks").list.len().fill_null(0)
     return pl.col("partial").is_not_null() if "partial" in TABLES[table] else None

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from trainvitals.protocol import settings
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals_daemon.cli.app import Config, Endpoint, app
+from trainvitals_daemon.cli.app import Config, Endpoint, Keys, app
 from trainvitals_daemon.errors import UserError
 
 if TYPE_CHECKING:
@@ -184,12 +184,13 @@ def top(
         bool, Option("--once", help="Print one screen, as when the output is not a terminal.")
     ] = False,
     endpoint: Endpoint = None,
+    keys: Keys = None,
     config: Config = None,
 ) -> None:
     """Watch runs, open incidents, the worst layers and the ranks in the terminal."""
     from trainvitals_daemon.terminal.top import watch
 
-    watch(source, settings.load(config, {"endpoint": endpoint}), every, once)
+    watch(source, settings.load(config, {"endpoint": endpoint, "keys": keys}), every, once)
 
 
 def _open(source: Path, steps: str | None, all_attempts: bool) -> "Run":

@@ -13,7 +13,16 @@ from trainvitals_daemon.detectors.incidents import describe
 from trainvitals_daemon.importers.event_files import event_record
 from trainvitals_daemon.merge.scalars import Row
 
-_NOT_FIGURES = ("attempt", "step", "time", "revision", "missing_ranks", "sample_ids")
+_NOT_FIGURES = (
+    "attempt",
+    "step",
+    "time",
+    "revision",
+    "missing_ranks",
+    "sample_ids",
+    "shape",
+    "differing_ranks",
+)
 _TENSOR_KEYS = ("signal", "name", "rank", "micro_batch", "cycle")
 _STRING = 7
 

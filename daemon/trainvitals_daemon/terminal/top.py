@@ -79,7 +79,7 @@ class Top:
 
     def _watched(self) -> list[_Watched]:
         """Live runs first. Without a source, those of every daemon here and of the archive."""
-        answers = daemons(self._loaded.endpoint).values()
+        answers = daemons(self._loaded.endpoint, self._loaded.keys).values()
         attempts = (it for answer in answers for it in answer.attempts if it.folder and not it.finished)
         live = {Path(attempt.folder).resolve(): attempt for attempt in attempts}
         archive = self._source or Path(self._loaded.archive).expanduser()
