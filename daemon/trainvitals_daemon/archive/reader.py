@@ -25,6 +25,8 @@ _LAST_ROWS = 5
 _RECENT_BYTES = 2 << 20
 # Of a daemon that forwards to another, which has the whole rows.
 _FORWARDER = re.compile(r".+\.node-\w{8}")
+# The daemon reads its own last segments with it.
+_whole_lines = whole_lines
 _LAST_STEP = re.compile(r"\.steps-\d+-(\d+)\.")
 
 
