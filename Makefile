@@ -22,7 +22,7 @@ stack: .venv/demo.installed servers
 test: .venv/dev.installed servers system
 	$(BIN)/pytest -n 2 -m "not wide"
 
-test-all: .venv/frameworks.installed servers system .venv/servers/conda.installed .venv/servers/npm.installed
+test-all: .venv/frameworks.installed .venv/bench.installed servers system .venv/servers/conda.installed .venv/servers/npm.installed
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 lint: .venv/dev.installed
@@ -41,11 +41,15 @@ docs: .venv/demo.installed
 dashboards: .venv/dev.installed
 	$(BIN)/python -m grafana.source
 
-bench: .venv/bench.installed
+bench: .venv/bench.installed .venv/dev.installed system
 	$(BIN)/python -m benchmarks.overhead $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.signals
 	$(BIN)/python -m benchmarks.daemon
+	$(BIN)/python -m benchmarks.fanin
+	$(BIN)/python -m benchmarks.archive
+	$(BIN)/python -m benchmarks.reading
 
 # The GPU targets use $(PYTHON)'s own CUDA build of torch, which brings Triton.
 GPU := .venv/gpu/bin/python

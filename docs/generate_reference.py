@@ -76,9 +76,8 @@ def sections():
         "## Metrics\n\nEach that has `run` also has `scope`: `node` on a daemon with `upstream`, whose "
         "figures are partial, and otherwise `job`. An unknown value has no series. A finished run's series "
         "go after 2 minutes. "
-        "A metric with a series per layer or tensor keeps a run's worst 256: the smallest entropies, "
-        "ranks and agreements, and the largest of the rest. A label that does not apply, as `cycle` on a "
-        "pooled row, is empty."
+        "Series per layer or tensor are [limited](grafana.md#the-limit-on-series). A label that does not "
+        "apply, as `cycle` on a pooled row, is empty."
     )
     rows = [
         (f"`trainvitals_{name}{'_total' * (item.kind == 'counter')}`", ", ".join(item.labels), item.help)

@@ -9,7 +9,7 @@ x-confined: &confined
 services:
   daemon:
     <<: *confined
-    image: trainvitals:0.1.0
+    image: trainvitals:0.2.0
     # It is built here, and no registry's image of that name is ours.
     pull_policy: never
     read_only: true

@@ -1,5 +1,5 @@
 # The daemon alone, without torch. From the top of a checkout:
-#   docker build -f deploy/docker/Dockerfile -t trainvitals:0.1.0 .
+#   docker build -f deploy/docker/Dockerfile -t trainvitals:0.2.0 .
 FROM python:3.11-slim AS build
 WORKDIR /source
 # .dockerignore lists what comes in.

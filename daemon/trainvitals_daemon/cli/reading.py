@@ -155,7 +155,7 @@ def view(
     archive: Annotated[
         Path | None, Argument(help="An archive, or one SOURCE.", show_default="the setting `archive`")
     ] = None,
-    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 9878,
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 9879,
     config: Config = None,
 ) -> None:
     """Serve a list of runs and each one's report, live, to this machine's browser."""

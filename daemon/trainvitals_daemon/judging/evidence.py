@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainvitals.protocol.proofs import MAX_KEPT_VALUES
 from trainvitals.protocol.summary import Floats, Mask
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.judging.departures import INPUTS, Departure, Findings, against
 from trainvitals_daemon.judging.figures import paired
-from trainvitals_daemon.judging.tolerance import Tolerance
+from trainvitals_daemon.judging.tolerance import ONLY_ROUNDING, Tolerance
 from trainvitals_daemon.merge.scalars import Row
 
 # By step, name and stage.
@@ -54,9 +55,22 @@ class EvidenceJudge:
                 "Some evidence is whole in only one run, such as {2} of {1}.".format(*lone[0])
             )
         common = sorted((key for key in ours if all(key in it for it in whole)), key=lambda key: key[0])
+        sizes = {
+            key: max(it[key]["l2"] for it in (ours, theirs)) / math.sqrt(math.prod(ours[key]["shape"]) or 1)
+            for key in common
+            if key[2].startswith("grad")
+        }
+        largest = {
+            (step, stage): size for (step, _, stage), size in sorted(sizes.items(), key=lambda it: it[1])
+        }
         for key in common:
             pair, before = (ours[key], theirs[key]), (key[0], key[1], "master_before")
             if "none" in (row["compare"] for row in pair):
+                continue
+            if 0 < sizes.get(key, 0) < ONLY_ROUNDING * largest.get((key[0], key[2]), 0) and self._is_loose(
+                *pair
+            ):
+                self._unsteady[key[1]] = np.ones(min(math.prod(pair[0]["shape"]), MAX_KEPT_VALUES), bool)
                 continue
             self._findings.compared["evidence"] += 1
             starts = (ours.get(before), theirs.get(before)) if key[2] == "master_after" else (None, None)
@@ -66,7 +80,7 @@ class EvidenceJudge:
     def _differences(self, a: Row, b: Row, a_before: Row | None, b_before: Row | None) -> Iterator[str]:
         if a["shape"] != b["shape"]:
             yield f"its shape is {a['shape']} in A, {b['shape']} in B"
-        elif self._tolerance.is_exact or "exact" in (a["compare"], b["compare"]):
+        elif not self._is_loose(a, b):
             yield from self._bits(a, b)
         elif a["finite"] != b["finite"]:
             yield f"it is finite only in {'A' if a['finite'] else 'B'}"
@@ -74,6 +88,9 @@ class EvidenceJudge:
             yield from self._figures(a, b)
         else:
             yield from self._elements(a, b, a_before, b_before)
+
+    def _is_loose(self, a: Row, b: Row) -> bool:
+        return not self._tolerance.is_exact and "exact" not in (a["compare"], b["compare"])
 
     def _bits(self, a: Row, b: Row) -> Iterator[str]:
         by = "sha256" if (a["layout"], a["shards"]) == (b["layout"], b["shards"]) else "digest"

@@ -6,14 +6,12 @@ import polars as pl
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers.log import Log
 from trainvitals_daemon.judging.departures import Departure, Findings, against
-from trainvitals_daemon.judging.tolerance import Tolerance, rounding_of
+from trainvitals_daemon.judging.tolerance import ONLY_ROUNDING, Tolerance, rounding_of
 
 _KEYS = ("step", "signal", "name")
 _FIGURES = ("nonfinite", "rms", "mean")
 _FORWARD, _BACKWARD = ("activation",), ("activation_grad", "grad")
 _WEIGHTS = ("update", "param")
-# Of the step's largest. The true gradient is 0, as for the bias of attention's keys.
-_ONLY_ROUNDING = 1e-6
 
 
 def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
@@ -47,7 +45,7 @@ def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, fin
     size = pl.max_horizontal("rms", "rms_b")
     if not tolerance.is_exact:
         gradient = size.filter(pl.col("signal") == "grad").max()
-        is_noise = (gradient > 0) & (gradient.over("step", "name") < _ONLY_ROUNDING * gradient.over("step"))
+        is_noise = (gradient > 0) & (gradient.over("step", "name") < ONLY_ROUNDING * gradient.over("step"))
         both = both.filter(~is_noise.fill_null(False))
     findings.compared["tensors"] += len(both)
     worst = pl.Series("figure", dtype=pl.String).extend_constant(None, len(both))

@@ -6,6 +6,8 @@ import numpy as np
 
 from trainvitals.protocol.summary import Floats
 
+# A gradient below this share of the step's largest is truly 0, as for the bias of attention's keys.
+ONLY_ROUNDING = 1e-6
 _FEWEST_DECIMALS, _MOST_DECIMALS = 2, 8
 
 

@@ -13,7 +13,7 @@ images:
   # Where you pushed the image from deploy/docker/Dockerfile.
   - name: trainvitals
     newName: registry.example.org/trainvitals
-    newTag: 0.1.0
+    newTag: 0.2.0
   # Yours, with torch, your script and trainvitals installed.
   - name: trainer
     newName: registry.example.org/trainer
