@@ -1,5 +1,7 @@
 """Compares what every run has: the columns of `steps`, and the statistics of its tensors."""
 
+import math
+
 import numpy as np
 import polars as pl
 
@@ -24,6 +26,9 @@ def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> N
     columns = ("loss", "grad_norm", "reported_grad_norm", "lr")
     norm = pl.coalesce("grad_norm", "reported_grad_norm")
     both = paired(*(run.frame("steps", columns=columns).with_columns(norm) for run in (a, b))).sort("step")
+    if not tolerance.is_exact and (factor := _loss_factor(both, tolerance)) != 1:
+        findings.note(f"B's loss is divided by {factor:g}, since the first step's gradient norms agree.")
+        both = both.with_columns(pl.col("loss_b") / factor)
     for name in ("loss", "grad_norm", "lr"):
         known = both.select("step", name, f"{name}_b").drop_nulls()
         steps, *values = (column.to_numpy() for column in known)
@@ -34,6 +39,19 @@ def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> N
         for at in np.flatnonzero(tolerance.exceeded(values[0], values[1], slack=slack))[:1]:
             detail = against("it is", values[0][at], values[1][at])
             findings.departures.append(Departure(int(steps[at]), name, None, detail))
+
+
+def _loss_factor(both: pl.DataFrame, tolerance: Tolerance) -> float:
+    """A pipeline schedule sums its micro-batches' losses, and divides only the gradients."""
+    for ours, theirs, *norms in both.select("loss", "loss_b", "grad_norm", "grad_norm_b").head(1).rows():
+        if (
+            None not in (ours, theirs, *norms)
+            and 0 < ours * theirs < math.inf
+            and not tolerance.exceeded(*norms)
+        ):
+            factor: float = round(theirs / ours) if theirs / ours > 1 else 1 / round(ours / theirs)
+            return 1 if tolerance.exceeded(ours, theirs / factor) else factor
+    return 1
 
 
 def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, findings: Findings) -> None:

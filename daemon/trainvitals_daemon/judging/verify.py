@@ -11,16 +11,13 @@ from trainvitals_daemon.analysis.wording import figure
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers.log import Log
 from trainvitals_daemon.judging.figures import paired
+from trainvitals_daemon.judging.reduction import judged_means
 from trainvitals_daemon.judging.tolerance import Tolerance, rounding_of
 from trainvitals_daemon.merge.scalars import Row
 
 Outcome = Literal["pass", "fail", "no data"]
 EXIT_CODES: dict[Outcome, int] = {"pass": 0, "fail": 1, "no data": 2}
 _LOGGED = "norm against the log"
-# Of rms / sqrt(elements), the size of a mean that cancels. A reduction in bfloat16 stays within it.
-_ROUNDING_OF_A_MEAN = 0.05
-# Of the rms, for a mean that the probe summed in float32.
-_ROUNDING_OF_A_SUM = 1e-6
 
 
 class Check(Struct):
@@ -94,51 +91,12 @@ def _norms(name: str, rebuilt: pl.DataFrame, source: Run, column: str, tolerance
 
 
 def _reductions(run: Run, tolerance: Tolerance) -> Iterator[_Part]:
-    """Copies and even shards hold each element equally often, so their pooled mean is the whole's."""
-    count, keys = pl.col("count"), ("attempt", "step", "name")
-    for chunk in run.chunks("grad_local", columns=("name", "rank", "count", "nonfinite", "mean", "rms")):
-        steps = chunk["step"].to_numpy()
-        part = run.between(steps.min(), steps.max())
-        reduced = part.frame("tensors", ("grad",), ("name", "count", "nonfinite", "mean"))
-        complete = part.frame("steps", columns=["missing_ranks"]).filter(
-            pl.col("missing_ranks").list.len() == 0
-        )
-        local = (
-            chunk.join(complete, ("attempt", "step"), "semi")
-            .group_by(keys)
-            .agg(
-                local=(pl.col("mean") * count).sum() / count.sum(),
-                rms=pl.col("rms").max(),
-                held=count.max(),
-                spoilt=pl.col("nonfinite").sum(),
-            )
-        )
-        # The daemon keeps one name for a weight that is tied across pipeline stages.
-        twins = local.join(reduced, keys, "anti").select("attempt", "step", "held", twin="local")
-        both = reduced.join(local, keys).filter(pl.col("spoilt") + pl.col("nonfinite") == 0)
-        both = both.join(twins.unique(("attempt", "step", "held")), ("attempt", "step", "held"), "left")
-        # Under sequence parallelism, the copies of an unsharded weight's gradient are summed.
-        peers = (count / pl.col("held")).round().max().over("attempt", "step")
-        ways = (
-            "local",
-            pl.col("local") * pl.when(count == pl.col("held")).then(peers),
-            pl.col("local") + pl.col("twin"),
-        )
-        slack = both.select(
-            pl.col("rms") * (_ROUNDING_OF_A_MEAN / count.sqrt() + _ROUNDING_OF_A_SUM)
-        ).to_series()
-        agreements = (
-            tolerance.exceeded(
-                both["mean"].to_numpy(), both.select(way).to_series().to_numpy(), slack=slack.to_numpy()
-            )
-            for way in ways
-        )
-        wrong = both.filter(np.logical_and.reduce(list(agreements))).sort("step", "name")
+    for checked, wrong in judged_means(run, tolerance):
         firsts = (
             (it["step"], f"{it['name']} has mean {figure(it['mean'])}, the ranks' own {figure(it['local'])}")
-            for it in wrong.head(1).to_dicts()
+            for it in wrong.sort("step", "name").head(1).to_dicts()
         )
-        yield len(both), len(wrong), next(firsts, None)
+        yield checked, len(wrong), next(firsts, None)
 
 
 def _replicas(run: Run) -> Iterator[_Part]:

@@ -73,7 +73,7 @@ class Draft:
     fingerprints: list[tuple[list[int], Reading]] = field(default_factory=list)
 
     def is_empty(self) -> bool:
-        return not (self.span or self.pending())
+        return not (self.span or self.pending() or self.testimony.proofs)
 
     def pending(self) -> int:
         return len(self.logged) + len(self.sample_ids) + len(self.measurements) + len(self.losses)

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 PART = "selection"
 _COLLECTORS: tuple[type[Collector], ...] = (
     *(Residual, Attention),
-    *(Update, Weights, Fingerprints, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum, Evidence),
+    *(Update, Weights, Fingerprints, OptimizerState, Scalars, Direction, AdamQuotients, Spectrum),
 )
 
 
@@ -62,10 +62,10 @@ class Panel:
         self.activations = Activations(session)
         self.experts = Experts(session)
         self.collectives = Collectives(session)
-        self.identity, self.audit = Identity(session), Audit(session)
+        self.evidence, self.identity, self.audit = Evidence(session), Identity(session), Audit(session)
         self._outline = Outline(session)
         self._all = [
-            *(self.activations, self.experts, self.collectives, self.identity, self._outline),
+            *(self.activations, self.experts, self.collectives, self.identity, self._outline, self.evidence),
             *(kind(session) for kind in _COLLECTORS),
             self.audit,
         ]

@@ -177,7 +177,7 @@ class Session:
             )
 
     @guarded(PART)
-    def before_step(self, optimizer: Optimizer, has_closure: bool = False) -> bool:
+    def before_step(self, optimizer: Optimizer, has_closure: bool = False, is_engine: bool = False) -> bool:
         """True for an outermost step."""
         if self.rehearsing or not self.follows_thread():
             return False
@@ -200,7 +200,7 @@ class Session:
         elif self.journal.running and not trainee.has_stepped:
             self.roster.admit(trainee)
         own = trainee.optimizer() or optimizer
-        self._stepping = Stepping(trainee, [own], self.roster.rates(trainee), in_closure=has_closure)
+        self._stepping = Stepping(trainee, [own], self.roster.rates(trainee), 1, has_closure, is_engine)
         self.roster.before_step(trainee)
         if not has_closure:
             self._read_gradients(self._stepping)

@@ -55,6 +55,8 @@ class Stepping:
     rates: list[tuple[int, int, Reading | None]]
     depth: int = 1
     in_closure: bool = False
+    # An engine that clips, steps and copies the weights back, all in one call.
+    is_engine: bool = False
     gradients_read: bool = False
     gradients: "tuple[Taken, LateRead | None] | None" = None
     overflows: list[Reading] = field(default_factory=list)

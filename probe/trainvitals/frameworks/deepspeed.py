@@ -88,7 +88,7 @@ def _stage3_is_ready(_: None, _result: object, outer: Any) -> None:
 def _begin_step(outer: Any) -> None:
     """DeepSpeed then steps the real optimizer once per group, or on overflow not at all."""
     state.session.before_clip()
-    state.session.before_step(outer)
+    state.session.before_step(outer, is_engine=True)
 
 
 def _after_step(_: None, result: object, engine: Any, *_args: Any, **_kwargs: Any) -> None:

@@ -237,6 +237,9 @@ def _after_step(_: None, result: Any, optimizer: Any) -> None:
         for member in _members(optimizer):
             if member.optimizer is not None and state.session.before_step(member.optimizer):
                 state.session.after_step([True])
+    # An overlapped gather leaves the model's weights unfinished until the next forward.
+    if result is not patches.FAILED and not getattr(optimizer.config, "overlap_param_gather", False):
+        state.session.panel.evidence.copied_back()
 
 
 def _members(optimizer: Any) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """The `evidence` signal: exact digests of parameters at each stage of a step. It waits for the device."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -21,13 +21,22 @@ from trainvitals.signals.collector import Collector
 from trainvitals.structure.sites import Site
 from trainvitals.transport.manifest import fit_name
 
+if TYPE_CHECKING:
+    from trainvitals.cycle.session import Session
+
 SIGNAL = "evidence"
 
 
 class Evidence(Collector):
     signals = (SIGNAL,)
 
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        # Master copies that have been stepped, and that the model has yet to be given.
+        self._ahead: list[Holding] = []
+
     def arrange(self, sites: Sequence[Site]) -> None:
+        self._ahead = []
         self.session.meter.witness = self._before_clipping if self.is_on() else None
 
     @guarded(SIGNAL)
@@ -44,14 +53,20 @@ class Evidence(Collector):
         proofs = stepping.kept[SIGNAL] = []
         scale = self.session.scale_on(stepping.trainee)
         for held in stepping.trainee.holdings:
-            proofs += self._weights(held, "weight_before", "master_before")
-            proofs += self._prove(held, "grad_after_clip", held.current_gradient(), scale)
+            proofs += self._of_model(held, "weight_before")
+            proofs += self._prove(held, "master_before", held.cut(held.tensor))
+            if not stepping.is_engine:
+                proofs += self._prove(held, "grad_after_clip", held.current_gradient(), scale)
 
     @guarded(SIGNAL)
     def after_step(self, stepping: Stepping, draft: Draft) -> None:
         proofs, holdings = stepping.kept.get(SIGNAL, []), stepping.trainee.holdings
         for held, state in zip(holdings, self.states_of(stepping, holdings), strict=True):
-            proofs += self._weights(held, "weight_after", "master_after")
+            proofs += self._prove(held, "master_after", held.cut(held.tensor))
+            if held.model is None or stepping.is_engine:
+                proofs += self._of_model(held, "weight_after")
+            else:
+                self._ahead.append(held)
             for key, value in state.items() if self._wants(held, "state") else ():
                 proofs += self._state(held, f"state/{key}"[:256], value)
         for held in self.session.registry.frozen() if stepping.leads else ():
@@ -59,18 +74,24 @@ class Evidence(Collector):
         draft.testimony.proofs += proofs
         draft.signals.add(SIGNAL)
 
+    @guarded(SIGNAL)
+    def copied_back(self) -> None:
+        ahead, self._ahead, journal = self._ahead, [], self.session.journal
+        if proofs := [proof for held in ahead for proof in self._of_model(held, "weight_after")]:
+            journal.current().testimony.proofs += proofs
+            journal.send()
+
     def _wants(self, held: Holding, stage: Stage) -> bool:
         watch = watch_of(self.session.panel.selection, held.name)
         stages = watch.stages if watch else STAGES if held.elements <= MAX_KEPT_VALUES else ()
         return stage in stages and not held.silent
 
-    def _weights(self, held: Holding, of_model: Stage, of_master: Stage) -> Iterator[Proof]:
+    def _of_model(self, held: Holding, stage: Stage) -> Iterator[Proof]:
         """Without master copies, the optimizer steps the model's own weights."""
-        yield from self._prove(held, of_master, held.cut(held.tensor))
         model = held.model or held
         # DeepSpeed empties a partitioned parameter.
-        if self._wants(held, of_model) and (model is held or model.tensor.numel()):
-            yield from self._proof(held.name, of_model, model, model.cut(model.tensor))
+        if self._wants(held, stage) and (model is held or model.tensor.numel()):
+            yield from self._proof(held.name, stage, model, model.cut(model.tensor))
 
     def _prove(
         self, held: Holding, stage: Stage, tensor: Tensor | None, scale: Reading | None = None
