@@ -101,6 +101,18 @@ def test_job_is_unharmed_and_measured(lab, device, dtype):
     assert_tensors(probed.tensors(), bare.results[0]["tensors"], signals=["grad"])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_evidence_and_audit_pass_and_change_no_bit(lab, device, dtype):
+    job = {"device": device, "dtype": dtype}
+    probed = lab.probed("on_device.train", settings={"SIGNALS": "default,evidence,audit"}, **job)
+    assert_unharmed(probed, lab.bare("on_device.train", **job))
+    assert {row["verdict"] for row in probed.run.rows("audit")} - {"skipped"} == {"pass"}
+    norms = [
+        row["l2"] for row in probed.run.between(1, 1).rows("evidence") if row["stage"] == "grad_before_clip"
+    ]
+    assert sum(it**2 for it in norms) ** 0.5 == pytest.approx(probed.column("grad_norm")[0], rel=1e-4)
+
+
 def test_job_never_syncs(lab, device):
     """A sync inside the probe would turn a part of it off, which `probed` refuses."""
     probed = lab.probed("on_device.train", settings=ALL_SIGNALS, device=device, forbid_syncs=True)
