@@ -20,7 +20,7 @@ from trainvitals_daemon.text import printable
 
 ROOT = Path(__file__).parents[1]
 # Debian's packages, as the Makefile unpacks them.
-_UNPACKED = ROOT / ".venv/servers"
+UNPACKED = ROOT / ".venv/servers"
 _TEMPLATES, _RELATIVE_TEMPLATES = b"/usr/share/prometheus/alertmanager", b"usr//share/prometheus/alertmanager"
 _TRAINVITALS = (sys.executable, "-m", "trainvitals_daemon")
 _START_SECONDS = 120
@@ -47,13 +47,7 @@ class Stack(contextlib.ExitStack):
         return f"127.0.0.1:{server.server_port}"
 
     def alertmanager(self, pager: str, port: int = 0) -> str:
-        # Debian's build has its templates' path compiled in. This copy finds them without being installed.
-        program, original = (
-            self._folder / "prometheus-alertmanager",
-            _UNPACKED / "usr/bin/prometheus-alertmanager",
-        )
-        program.write_bytes(original.read_bytes().replace(_TEMPLATES, _RELATIVE_TEMPLATES))
-        program.chmod(0o700)
+        program = relocated_alertmanager(self._folder)
         config, address = self._edited("alertmanager.yml", "127.0.0.1:5001", pager), _address(port)
         flags = (f"--storage.path={self._folder}/silences", "--cluster.listen-address=")
         return self._start("alertmanager", address, (program, *_flags(config, address), *flags))
@@ -63,7 +57,7 @@ class Stack(contextlib.ExitStack):
             (self._config / f"targets/{name}.yml").write_text(json.dumps([{"targets": list(targets)}]))
         # The demo is over in seconds.
         config, address = self._edited("prometheus.yml", "interval: 15s", "interval: 1s"), _address(port)
-        program, storage = _UNPACKED / "usr/bin/prometheus", f"--storage.tsdb.path={self._folder}/tsdb"
+        program, storage = UNPACKED / "usr/bin/prometheus", f"--storage.tsdb.path={self._folder}/tsdb"
         return self._start("prometheus", address, (program, *_flags(config, address), storage))
 
     def grafana(self, program: str, prometheus: str, port: int = 0) -> str:
@@ -96,7 +90,7 @@ class Stack(contextlib.ExitStack):
         log = self._folder / f"{name}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                command, cwd=_UNPACKED, env={**os.environ, **variables}, stdout=output, stderr=output
+                command, cwd=UNPACKED, env={**os.environ, **variables}, stdout=output, stderr=output
             )
         self.enter_context(process)
         self.callback(process.terminate)
@@ -122,6 +116,14 @@ class _Pager(BaseHTTPRequestHandler):
 
     def log_message(self, *_arguments: object) -> None:
         pass
+
+
+def relocated_alertmanager(folder: Path) -> Path:
+    """Debian's build has its templates' path compiled in. This copy finds them when run in `UNPACKED`."""
+    original, copy = UNPACKED / "usr/bin/prometheus-alertmanager", folder / "prometheus-alertmanager"
+    copy.write_bytes(original.read_bytes().replace(_TEMPLATES, _RELATIVE_TEMPLATES))
+    copy.chmod(0o700)
+    return copy
 
 
 def _flags(config: Path, address: str) -> tuple[str, str]:

@@ -6,10 +6,8 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.processes import ROOT, eventually, free_port, get
-
-_UNPACKED = ROOT / ".venv/servers"
-_TEMPLATES, _RELATIVE_TEMPLATES = b"/usr/share/prometheus/alertmanager", b"usr//share/prometheus/alertmanager"
+from deploy.stack import UNPACKED, relocated_alertmanager
+from tests.support.processes import eventually, free_port, get
 
 
 class Receiver(ThreadingHTTPServer):
@@ -61,14 +59,6 @@ class Alertmanager:
         return None
 
 
-def _relocated(folder):
-    """Debian's build has its templates' path compiled in. This copy finds them without being installed."""
-    original, copy = _UNPACKED / "usr/bin/prometheus-alertmanager", folder / "prometheus-alertmanager"
-    copy.write_bytes(original.read_bytes().replace(_TEMPLATES, _RELATIVE_TEMPLATES))
-    copy.chmod(0o700)
-    return copy
-
-
 @contextlib.contextmanager
 def real_alertmanager(folder, group_wait="0s"):
     address, log = f"127.0.0.1:{free_port()}", folder / "alertmanager.log"
@@ -82,13 +72,13 @@ def real_alertmanager(folder, group_wait="0s"):
         receivers = [{"name": "pager", "webhook_configs": [{"url": pager.url}]}]
         (folder / "alertmanager.yml").write_text(json.dumps({"route": route, "receivers": receivers}))
         command = [
-            _relocated(folder),
+            relocated_alertmanager(folder),
             f"--config.file={folder}/alertmanager.yml",
             f"--storage.path={folder}/alertmanager",
             f"--web.listen-address={address}",
             "--cluster.listen-address=",
         ]
-        with subprocess.Popen(command, cwd=_UNPACKED, stderr=output) as process:
+        with subprocess.Popen(command, cwd=UNPACKED, stderr=output) as process:
             try:
                 server = Alertmanager(f"http://{address}", pager)
                 eventually(lambda: server.is_ready() or process.poll() is not None)
