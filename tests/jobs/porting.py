@@ -159,3 +159,17 @@ def hugging_face(family, dtype="float32", layout="single", autocast=False):
         torch.nn.utils.clip_grad_norm_(spread.model.parameters(), 1.0)
         optimizer.step()
     return state_of(spread.model.parameters())
+
+
+def torch_encoder(layout):
+    """One bias serves queries, keys and values."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, 16), layer, torch.nn.Linear(16, VOCABULARY))
+    spread = getattr(layouts, layout)(model)
+    optimizer = torch.optim.AdamW(spread.model.parameters(), 1e-2)
+    for step in range(1, 7):
+        optimizer.zero_grad()
+        tokens = batch(step, spread.data_index, spread.data_ranks)[0]
+        torch.nn.functional.cross_entropy(spread.model(tokens).mT, tokens).backward()
+        optimizer.step()

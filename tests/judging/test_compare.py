@@ -95,6 +95,15 @@ def test_statistics_alone_find_a_wrong_division(port, alone):
     assert "inputs were not compared" in comparison.notes[-1]
 
 
+def test_the_drift_of_a_fused_attention_bias_is_no_departure(lab):
+    runs = [
+        lab.probed("porting.torch_encoder", ranks, layout=layout)
+        for layout, ranks in (("single", 1), ("ddp", 2))
+    ]
+    comparison = judged(*runs)
+    assert comparison.verdict == "same", comparison.message
+
+
 @wide
 @pytest.mark.parametrize(
     ("family", "autocast"), [("gpt2", False), ("opt", False), ("llama", True), ("gpt2", True)]

@@ -6,12 +6,14 @@ import polars as pl
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers.log import Log
 from trainvitals_daemon.judging.departures import Departure, Findings, against
-from trainvitals_daemon.judging.tolerance import ONLY_ROUNDING, Tolerance, rounding_of
+from trainvitals_daemon.judging.tolerance import ONLY_ROUNDING, Tolerance, rounding_of, rounding_of_rates
 
 _KEYS = ("step", "signal", "name")
 _FIGURES = ("nonfinite", "rms", "mean")
 _FORWARD, _BACKWARD = ("activation",), ("activation_grad", "grad")
 _WEIGHTS = ("update", "param")
+# The keys' part of such a bias has a true gradient of 0, and Adam makes full steps of its rounding.
+_ATTENTION_BIAS = r"(?i)(attn|attention|qkv).*bias$"
 
 
 def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
@@ -23,17 +25,24 @@ def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataF
 def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> None:
     columns = ("loss", "grad_norm", "reported_grad_norm", "lr")
     norm = pl.coalesce("grad_norm", "reported_grad_norm")
-    both = paired(*(run.frame("steps", columns=columns).with_columns(norm) for run in (a, b))).sort("step")
+    frames = [run.frame("steps", columns=columns).with_columns(norm) for run in (a, b)]
+    starts = [frame.drop_nulls("loss").select(pl.min("step")).item() for frame in frames]
+    if starts in ([0, 1], [1, 0]):
+        findings.note("A counts its steps from {} and B from {}, so they may be one apart.".format(*starts))
+    both = paired(*frames).sort("step")
     for name in ("loss", "grad_norm", "lr"):
         known = both.select("step", name, f"{name}_b").drop_nulls()
         steps, *values = (column.to_numpy() for column in known)
         printed = (it for it, run in zip(values, (a, b), strict=True) if isinstance(run, Log))
-        # A rate is printed with an exponent.
-        slack = 0 if name == "lr" else sum(map(rounding_of, printed))
+        slack = sum(map(rounding_of_rates if name == "lr" else rounding_of, printed))
         findings.compared[name] += len(steps)
         for at in np.flatnonzero(tolerance.exceeded(values[0], values[1], slack=slack))[:1]:
             detail = against("it is", values[0][at], values[1][at])
             findings.departures.append(Departure(int(steps[at]), name, None, detail))
+        if name == "loss" and len(spoilt := steps[~np.isfinite(values).any(axis=0)]):
+            findings.note(
+                f"Neither run has a finite loss on {len(spoilt):,} of the steps, first on {spoilt[0]}."
+            )
 
 
 def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, findings: Findings) -> None:
@@ -46,7 +55,8 @@ def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, fin
     if not tolerance.is_exact:
         gradient = size.filter(pl.col("signal") == "grad").max()
         is_noise = (gradient > 0) & (gradient.over("step", "name") < ONLY_ROUNDING * gradient.over("step"))
-        both = both.filter(~is_noise.fill_null(False))
+        drifts = pl.col("signal").is_in(_WEIGHTS) & pl.col("name").str.contains(_ATTENTION_BIAS)
+        both = both.filter(~is_noise.fill_null(False) & ~drifts)
     findings.compared["tensors"] += len(both)
     worst = pl.Series("figure", dtype=pl.String).extend_constant(None, len(both))
     for name in reversed(_FIGURES):
