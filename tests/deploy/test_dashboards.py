@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 
 import jsonschema
@@ -13,7 +14,7 @@ from tests.deploy.querying import BOARDS, panels_of, queries_of
 from tests.support.processes import ROOT
 from trainvitals.protocol.catalogue.metrics import METRICS, labels_of
 
-SCHEMAS = ROOT.parent / "shared/data/grafana-schemas"
+SCHEMAS = ROOT.parent / os.environ.get("TEST_GRAFANA_SCHEMAS", "shared/data/grafana-schemas")
 EXPORTED = {f"trainvitals_{name}{'_total' * (it.kind == 'counter')}": it for name, it in METRICS.items()}
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=list(BOARDS))
 needs_schemas = pytest.mark.skipif(not SCHEMAS.is_dir(), reason="Grafana's schemas are not here")
