@@ -95,6 +95,11 @@ def test_statistics_alone_find_a_wrong_division(port, alone):
     assert "inputs were not compared" in comparison.notes[-1]
 
 
+def test_half_precision_is_known_beyond_the_steps_with_evidence(port):
+    run = port(settings={"EVIDENCE_STEPS": "1"}, autocast=True).run.between(3, 4)
+    assert compare(run, run, Preset.different_layout).rtol == 0.05
+
+
 def test_the_drift_of_a_fused_attention_bias_is_no_departure(lab):
     runs = [
         lab.probed("porting.torch_encoder", ranks, layout=layout)

@@ -56,6 +56,12 @@ class Run:
         part.span = range(max(first, self.span.start), min(last + 1, self.span.stop))
         return part
 
+    def whole(self) -> Self:
+        """Undoes `between`."""
+        part = copy.copy(self)
+        part.span = ALL_STEPS
+        return part
+
     def recent(self) -> Self:
         """The latest attempt's incidents and its last rows of each table, at a cost that does not grow."""
         part = copy.copy(self)
