@@ -144,6 +144,8 @@ def test_every_transport_delivers_every_step_once(start_daemon, folder, transpor
     for step in range(1, 301):
         rank.step(step)
     assert len(list(folder.glob("*.ring"))) == (transport == "ring")
+    # Without a ring, a rank that leaves waits only a second for a busy daemon.
+    eventually(lambda: daemon.metric("step") == 300)
     rank.close()
     eventually(lambda: any(attempt.finished for attempt in daemon.status().attempts))
 

@@ -59,9 +59,10 @@ def test_the_watchlist_chooses_stages_and_a_required_glob_must_match(port, alone
     rows = [row for row in outcome.run.rows("evidence") if row["name"] == "embed.weight"]
     assert {(row["stage"], row["compare"]) for row in rows} == {("weight_after", "exact")}
     assert "decoder.*" in outcome.logs[0]
-    result = trainvitals("compare", alone.run.folder, outcome.run.folder, check=False)
-    assert result.returncode == 2
-    assert "matches no parameter: decoder.*" in result.stderr
+    for command in (("compare", alone.run.folder), ("verify",)):
+        result = trainvitals(*command, outcome.run.folder, check=False)
+        assert result.returncode == 2
+        assert "matches no parameter: decoder.*" in result.stderr
 
 
 def test_context_parallel_pieces_join(lab):

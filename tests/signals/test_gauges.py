@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.daemon.test_prometheus import SERVERS
+from tests.support.lab import Lab
 from tests.support.processes import ROOT, eventually, get
 from tests.support.ranks import Rank
 from trainvitals.protocol import frames
@@ -32,6 +33,13 @@ def scrape(daemon, run):
 
 def last_rows(job, table):
     return [row for row in job.run.rows(table) if row["step"] == STEPS]
+
+
+@pytest.fixture(scope="module")
+def lab():
+    """Other tests' runs would take their share of the limit on series."""
+    with Lab.temporary() as own:
+        yield own
 
 
 @pytest.fixture(scope="module")

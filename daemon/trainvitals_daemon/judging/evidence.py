@@ -141,11 +141,17 @@ class EvidenceJudge:
             )
 
 
-def _records(run: Run) -> _Records:
-    records = {}
+def evidence_of(run: Run) -> Iterator[Row]:
+    """Raises UserError if a required glob matched nothing."""
     for row in run.each_row("evidence"):
         if row["error"]:
             raise UserError(f"{run.name}, step {row['step']}: {row['error']}: {row['name']}")
+        yield row
+
+
+def _records(run: Run) -> _Records:
+    records = {}
+    for row in evidence_of(run):
         if row["values"] is not None:
             row["values"] = np.array(row["values"], float)
         records[row["step"], row["name"], row["stage"]] = row

@@ -10,6 +10,7 @@ from msgspec import Struct
 from trainvitals_daemon.analysis.wording import figure
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers.log import Log
+from trainvitals_daemon.judging.evidence import evidence_of
 from trainvitals_daemon.judging.figures import paired
 from trainvitals_daemon.judging.reduction import judged_means
 from trainvitals_daemon.judging.tolerance import Tolerance, rounding_of
@@ -100,10 +101,8 @@ def _reductions(run: Run, tolerance: Tolerance) -> Iterator[_Part]:
 
 
 def _replicas(run: Run) -> Iterator[_Part]:
-    for row in run.each_row("evidence"):
-        if row["error"]:
-            yield 1, 1, (row["step"], f"{row['error']}: {row['name']}")
-        elif row["replicas_equal"] is not None:
+    for row in evidence_of(run):
+        if row["replicas_equal"] is not None:
             wrong = row["step"], f"{row['stage']} of {row['name']} differs on ranks {row['differing_ranks']}"
             yield (1, 0, None) if row["replicas_equal"] else (1, 1, wrong)
 

@@ -29,8 +29,6 @@ class Schedule:
                 self._selection = msgspec.convert(
                     msgspec.structs.asdict(self._selection) | settings, Selection
                 )
-        self._pending = [
-            change for change in self._pending if step < max(change.first_step, change.last_step)
-        ]
+        self._pending = [it for it in self._pending if step < it.first_step or step <= it.last_step]
         extra = (name for change in due if step <= change.last_step for name in change.extra_signals)
         return self._selection, frozenset(filter(SIGNALS.__contains__, extra))
