@@ -121,5 +121,5 @@ def test_optimizer_that_overwrites_gradients_leaves_them_empty_and_says_so(lab):
 
     assert probed.column("grad_norm") == [None] * 4
     assert probed.column("loss")[0] == pytest.approx(expected(2, ACCUMULATED)["steps"][0]["loss"])
-    assert {key[1] for key in probed.tensors()} == {"activation", "activation_grad"}
+    assert {key[1] for key in probed.tensors()} == {"activation", "activation_grad", "residual"}
     assert any("stay empty" in note for note in probed.notes)

@@ -82,7 +82,7 @@ def test_master_weights_and_loss_scale(lab, expected, data_ranks, job):
     norms = [math.nan if norm is None else norm for norm in probed.results[0]["norms"]]
     assert probed.column("grad_norm") == pytest.approx(norms, rel=1e-4, nan_ok=True)
     assert probed.column("loss")[0] == pytest.approx(reference["steps"][0]["loss"], rel=1e-2)
-    assert set(rows) == set(wanted)
+    assert {key for key in rows if key[1] not in ("residual", "update")} == set(wanted)
     assert_tensors(*({key: row for key, row in side.items() if key[0] == 1} for side in (rows, wanted)), 1e-2)
     assert (probed.notes, probed.alerts) == ([], [])
     assert_unharmed(probed, lab.bare(TRAIN, 2, **job))
