@@ -69,7 +69,7 @@ def _compress(plain: Path, closed: Path) -> None:
     unfinished = closed.with_name(f".{closed.name}")
     try:
         with plain.open("rb") as source, unfinished.open("wb") as file:
-            with gzip.GzipFile(plain.name, "wb", 4, file) as target:
+            with gzip.GzipFile(plain.name, "wb", 6, file) as target:
                 shutil.copyfileobj(source, target)
             file.flush()
             os.fsync(file)
