@@ -82,6 +82,26 @@ def test_partial_layers_are_labelled(tmp_path, append):
     ]
 
 
+def test_the_close_points_around_an_incident_do_not_shift_the_median(tmp_path, append):
+    steps = sorted({*range(10, 101, 10), *range(85, 96)})
+    rows = [{"step": step, "signal": "grad", "name": "a", "norm": 4 if step > 80 else 1} for step in steps]
+    _, heat = sheets(append(tmp_path, steps=[{"step": it} for it in steps], tensors=rows))["gradients"].panels
+    assert heat.values[0].tolist() == [row["norm"] for row in rows]
+
+
+def test_a_deep_model_names_its_ends_and_rings_the_layer_of_an_incident(tmp_path, append):
+    layers = ["embed", *(f"layers.{at}" for at in range(80)), "norm", "head"]
+    rows = [
+        {"step": 1, "signal": "grad", "name": it, "norm": 0.03 * at} for at, it in enumerate(layers[::-1], 1)
+    ]
+    lines, heat = sheets(append(tmp_path, steps=[{"step": 1}], tensors=rows))["gradients"].panels
+    named = [line.label for line in lines.legend()]
+    assert (named[:2], named[-3:], len(named)) == (layers[:2], layers[-3:], 11)
+    incidents = [{"step": 1, "severity": "warning", "name": it} for it in ("layers.47.mlp.weight", None)]
+    assert [heat.rows[row] for _, row, _ in heat.origins(incidents)] == ["layers.47"]
+    assert heat.ticks() == [0.5, 1, 2]
+
+
 @pytest.mark.wide
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [None, math.nan, 0.0, -1.0, 1e300])

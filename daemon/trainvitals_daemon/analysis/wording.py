@@ -65,7 +65,7 @@ def sections(analysis: Analysis) -> dict[str, list[tuple[str, str]]]:
 
 def diagnosis(incident: Row) -> list[tuple[str, str]]:
     """What is known of an incident besides its message."""
-    shares = (f"{name} {share:.0%}" for name, share in (incident["shares"] or {}).items())
+    shares = (f"{name} {share:.0%}" for name, share in (incident["shares"] or {}).items() if share > 0.005)
     facts = {
         "ended": "still open" if incident["end_step"] is None else f"step {incident['end_step']}",
         "last healthy step": incident["last_healthy_step"],

@@ -15,6 +15,8 @@ from trainvitals_daemon.charts.survey import Survey
 _POINTS = 100
 _MOST_EXPERT_LINES = 8
 _PANELS_ON_A_SHEET = 12
+# Fewer make no distribution. The figure of scalars has them.
+_FEWEST_ELEMENTS = 16
 _BLOCK = r"^(.*?\.\d+)(?:\.|$)"
 
 
@@ -83,14 +85,16 @@ def histograms(survey: Survey) -> Iterator[Sheet]:
                 counts=pl.concat_list(outside, "counts") / pl.col("sampled_fraction"),
                 name=pl.coalesce(name.str.extract(_BLOCK), name.str.replace(r"\.(?:weight|bias)$", "")),
             )
-            yield from (rows.with_columns(name=pl.lit("")), rows)
+            elements = pl.col("counts").list.sum().sum().over("attempt", "step", "signal", "name")
+            yield from (rows.with_columns(name=pl.lit("")), rows.filter(elements >= _FEWEST_ELEMENTS))
 
     found = summed(chunks(), survey.axis.edges(_POINTS), ["signal", "name", "low", "high"], "counts")
     panels: dict[str, list[Heat]] = {}
     for key in sorted(found, key=lambda key: natural_order(key[1])):
         (signal, name, low, high, _), (steps, counts) = key, found[key]
         edges, shares = np.linspace(low, high, len(counts)), counts[1:] / counts.sum(0)
-        title = f"{name or 'all together'} ({counts[0].sum() / counts.sum():.0%} outside)"
+        outside = counts[0].sum() / counts.sum()
+        title = (name or "all together") + f" ({outside:.1%} outside)" * bool(outside >= 0.001)
         panels.setdefault(signal, []).append(Heat(title, steps, (edges[1:] + edges[:-1]) / 2, shares, "log"))
     notes = ["the share of the elements in each bin"] + ["partial: some ranks only"] * partial
     for signal, maps in panels.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.charts.grids import Grid, natural_order
-from trainvitals_daemon.charts.model import Heat, Lines, Sheet, coloured
+from trainvitals_daemon.charts.model import Heat, Line, Lines, Sheet, coloured
 from trainvitals_daemon.charts.survey import Survey
 
 
@@ -33,10 +33,11 @@ def by_layer(survey: Survey) -> Iterator[Sheet]:
             continue
         grid = _in_depth_order(grid, backwards="grad" in view.signal)
         layers, values = grid.distinct("layer"), grid.values["value"]
-        lines = coloured(grid.lines("value", lambda key: key["layer"]), is_ordered=True)
+        lines = grid.lines("value", lambda key: key["layer"])
         for line in lines:
             line.source = view.signal, line.label
-        ratios = _against_median(values)
+        _colour_by_depth(lines)
+        ratios = _against_median(grid.steps, values)
         panels: list[Lines | Heat] = [
             Lines(f"{view.title} by layer", lines),
             Heat("Against each layer's median", grid.steps, layers, ratios, "ratio", signal=view.signal),
@@ -47,9 +48,22 @@ def by_layer(survey: Survey) -> Iterator[Sheet]:
             yield Sheet("gradient-map", "Gradient map", [heat], 1, grid.notes())
 
 
-def _against_median(values: Floats) -> Floats:
-    known = np.ma.masked_invalid(values)
-    return np.ma.filled(known / np.ma.median(known, axis=1, keepdims=True), np.nan)
+def _colour_by_depth(lines: list[Line]) -> None:
+    """An embedding, a last norm or a head would be lost among the blocks next to it."""
+    blocks = coloured((line for line in lines if re.search(r"\d", line.label)), is_ordered=True)
+    for line in coloured(line for line in lines if not re.search(r"\d", line.label)):
+        line.style = "dashed" if blocks else "solid"
+
+
+def _against_median(steps: Floats, values: Floats) -> Floats:
+    """Points lie closer around an incident, so each counts for the steps that it stands for."""
+    spans = np.abs(np.gradient(steps)).clip(1) if len(steps) > 1 else np.ones(1)
+    order = np.argsort(values, axis=1)
+    rising = np.take_along_axis(values, order, axis=1)
+    reached = np.cumsum(spans[order] * np.isfinite(rising), axis=1)
+    middles = (2 * reached >= reached[:, -1:]).argmax(axis=1, keepdims=True)
+    ratios = values / np.take_along_axis(rising, middles, axis=1)
+    return np.where(np.isfinite(ratios), ratios, np.nan)
 
 
 def _in_depth_order(grid: Grid, backwards: bool) -> Grid:

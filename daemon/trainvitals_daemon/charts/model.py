@@ -1,5 +1,6 @@
 """A figure as data: a sheet of panels, each with lines or a heat map."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -7,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from trainvitals.protocol.summary import Floats
+from trainvitals_daemon.merge.scalars import Row
 
 Style: TypeAlias = Literal["solid", "faint", "dashed", "points"]
 PALETTE = ("#2a6fbb", "#e07b1a", "#2c9a55", "#8e5bb5", "#c9418c", "#17a2b0", "#8c6239", "#9a9a1f")
@@ -20,6 +22,7 @@ HEAT_COLOURS = {
     "linear": ("#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"),
 }
 _SILENCE_STRIDES = 10
+_MOST_IN_LEGEND, _MOST_ROW_LABELS, _MOST_TICKS, _MOST_ORIGINS = 8, 22, 7, 50
 
 
 @dataclass
@@ -58,6 +61,17 @@ class Lines:
             return bool(positive.max() > 20 * np.median(positive))
         return self.scale == "auto" and bool(positive.max() > 10 * positive.min())
 
+    def legend(self) -> list[Line]:
+        """Of many lines on a scale of colours, some stand for the rest."""
+        named = [
+            line
+            for line in self.lines
+            if line.label and (len(self.lines) > 1 or line.label not in self.title)
+        ]
+        kinds = ([line for line in named if (line.style == "solid") == it] for it in (True, False))
+        chosen = {id(lines[at]) for lines in kinds for at in _spaced(len(lines), _MOST_IN_LEGEND)}
+        return [line for line in named if id(line) in chosen]
+
 
 @dataclass
 class Heat:
@@ -91,6 +105,35 @@ class Heat:
             return low - abs(low) / 2, high + abs(high) / 2 or 1
         return (max(low, high * 1e-8) if self.scale == "log" else low), high
 
+    def ticks(self) -> list[float] | None:
+        """Round values for a logarithmic colour bar."""
+        if self.scale == "linear":
+            return None
+        low, high = self.limits()
+        powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
+        for digits in ((1, 2, 5), (1,)):
+            values = (float(f"{digit}e{power}") for power in powers for digit in digits)
+            if len(ticks := [it for it in values if low <= it <= high]) <= _MOST_TICKS:
+                break
+        return ticks if len(ticks) > 1 else [low, high]
+
+    def labelled_rows(self) -> list[int]:
+        return _spaced(len(self.rows), _MOST_ROW_LABELS) if isinstance(self.rows, list) else []
+
+    def origins(self, incidents: Sequence[Row]) -> list[tuple[int, int, str]]:
+        """The step, row and colour of the first that name a layer of this map."""
+        layers = list(enumerate(self.rows)) if self.signal else []
+        places = (
+            [
+                (it["step"], at, SEVERITY_COLOURS[it["severity"]])
+                for at, layer in layers
+                if f"{it['name']}.".startswith(f"{layer}.")
+            ]
+            for it in incidents[:_MOST_ORIGINS]
+        )
+        # A module comes before those within it.
+        return [found[-1] for found in places if found]
+
 
 @dataclass
 class Sheet:
@@ -103,6 +146,12 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     # The page leaves out those that only arrange the lines of others anew.
     on_page: bool = True
+
+
+def _spaced(count: int, most: int) -> list[int]:
+    """At even strides from the first, and the last."""
+    stride = max(math.ceil((count - 1) / (most - 1)), 1)
+    return [*range(0, count - 1 - stride // 2, stride), count - 1][:count]
 
 
 def colours(count: int, is_ordered: bool = False) -> list[str]:

@@ -19,8 +19,7 @@ _POOLED = "#222222"
 
 def stack_means(survey: Survey) -> Iterator[Sheet]:
     grid = survey.stacks.where(cycle=None)
-    by_stack = {stack: grid.where(stack=stack) for stack in grid.distinct("stack")}
-    if by_stack:
+    if by_stack := _by_stack(grid):
         yield _sheet("residual-means", "Residual stream: means over layers", by_stack, _MEASURES, _part)
     if any(np.isfinite(grid.values[figure]).any() for figure in _RATIOS):
         yield _sheet("depth-ratios", "Depth: last layer over first", by_stack, _RATIOS, _part)
@@ -57,7 +56,7 @@ def stack_layers(survey: Survey) -> Iterator[Sheet]:
 
 def stack_cycles(survey: Survey) -> Iterator[Sheet]:
     stacks = survey.stacks.ordered(lambda key: -1 if key["cycle"] is None else key["cycle"])
-    looping = stacks.where(_is_call).distinct("stack")
+    looping = sorted(stacks.where(_is_call).distinct("stack"), key=natural_order)
     ratios = survey.table("cycles", ["stack", "part", "name"], [*_RATIOS, "norm_spread", "var_spread"])
     means, outputs = ratios.where(name=None), {}
     for stack in looping:
@@ -67,8 +66,7 @@ def stack_cycles(survey: Survey) -> Iterator[Sheet]:
         outputs[stack] = own.where(_is_call, part=own.distinct("part")[-1])
         yield _unroll(stack, outputs[stack], ratios.where(stack=stack, part=own.distinct("part")[-1]))
     if means:
-        by_stack = {stack: means.where(stack=stack) for stack in means.distinct("stack")}
-        yield _sheet("cycle-ratios", "Cycles: last call over first", by_stack, _RATIOS, _part)
+        yield _sheet("cycle-ratios", "Cycles: last call over first", _by_stack(means), _RATIOS, _part)
     if len(outputs) > 1:
         sheet = _sheet("stacks-by-cycle", "Stacks side by side: each cycle", outputs, _MEASURES, _cycle, True)
         yield replace(sheet, on_page=False)
@@ -125,7 +123,7 @@ def _sheet(
 ) -> Sheet:
     """A row for each figure, and a column for each grid. One grid alone has its figures side by side."""
     panels = [
-        Lines(f"{word}: {heading}", _lines(grid, figure, label, is_ordered))
+        Lines(f"{word}: {heading}" if heading else word, _lines(grid, figure, label, is_ordered))
         for figure, word in figures.items()
         for heading, grid in columns.items()
     ]
@@ -143,6 +141,12 @@ def _lines(grid: Grid, figure: str, label: Callable[[Row], str], is_ordered: boo
 
 def _pooled(lines: list[Line]) -> list[Line]:
     return [replace(line, colour=_POOLED, style="dashed") for line in lines]
+
+
+def _by_stack(grid: Grid) -> dict[str, Grid]:
+    """A model's only stack needs no heading."""
+    stacks = sorted(grid.distinct("stack"), key=natural_order)
+    return {stack if len(stacks) > 1 else "": grid.where(stack=stack) for stack in stacks}
 
 
 def _by_part(grid: Grid) -> dict[str, Grid]:

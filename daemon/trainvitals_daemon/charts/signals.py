@@ -31,10 +31,12 @@ def call_name(key: Row) -> str:
 
 
 def single_calls(grid: Grid) -> Grid:
-    """Without the rows that pool the calls of a module that loops, and in order of name."""
+    """Without the rows that pool the calls of a module that loops, and in order of depth."""
     looping = {key["name"] for key in grid.keys if key["cycle"] is not None}
     rows = grid.where(lambda key: key["cycle"] is not None or key["name"] not in looping)
-    return rows.ordered(lambda key: (natural_order(key["name"]), key["cycle"] or 0))
+    # The parts of a block stay in the order in which they ran.
+    ran = {name: at for at, name in enumerate(rows.distinct("name"))}
+    return rows.ordered(lambda key: (natural_order(key["name"])[:-1], ran[key["name"]], key["cycle"] or 0))
 
 
 def scalars(survey: Survey) -> Iterator[Sheet]:
@@ -128,14 +130,18 @@ def _lines_or_map(title: str, grid: Grid, figure: str, label: Callable[[Row], st
 
 def _by_stack(survey: Survey, table: str, title: str, figures: dict[str, str]) -> Iterator[Sheet]:
     grid = single_calls(survey.table(table, ["stack", "name", "cycle"], list(figures)))
+    stacks = grid.distinct("stack")
     panels = [
         Lines(
-            f"{word}: {stack}" if stack else word,
+            f"{word}: {stack}" if stack and len(stacks) > 1 else word,
             coloured(grid.where(stack=stack).lines(figure, call_name), is_ordered=True),
             "linear",
         )
-        for stack in grid.distinct("stack")
+        for stack in stacks
         for figure, word in figures.items()
     ]
     if panels:
-        yield Sheet(table, title, panels, len(figures), grid.notes())
+        first, last = grid.steps.min(), grid.steps.max()
+        is_brief = 4 * (last - first) < survey.axis.last - survey.axis.first
+        notes = [f"taken only from step {first:.0f} to {last:.0f}"] * bool(is_brief) + grid.notes()
+        yield Sheet(table, title, panels, len(figures), notes)

@@ -14,6 +14,7 @@ from trainvitals_daemon.charts.grids import Grid, natural_order
 from trainvitals_daemon.charts.model import Heat, Lines, Sheet, thinned
 from trainvitals_daemon.charts.sheets import sheets_of
 from trainvitals_daemon.charts.survey import Survey
+from trainvitals_daemon.merge.scalars import Row
 
 # What one page holds, shared among its runs.
 TENSOR_CELLS = 240_000
@@ -47,7 +48,11 @@ def payload(surveys: Sequence[Survey], names: Sequence[str]) -> dict[str, Any]:
             "name": name,
             "steps": [survey.axis.first, survey.axis.last],
             "incidents": [{key: it[key] for key in ("step", "kind", "severity")} for it in survey.incidents],
-            "sheets": [_sheet(sheet, arrays, points) for sheet in sheets_of(survey) if sheet.on_page],
+            "sheets": [
+                _sheet(sheet, survey.incidents, arrays, points)
+                for sheet in sheets_of(survey)
+                if sheet.on_page
+            ],
             "tensors": {
                 signal: _tensors(grid, arrays)
                 for signal in survey.signals
@@ -56,7 +61,11 @@ def payload(surveys: Sequence[Survey], names: Sequence[str]) -> dict[str, Any]:
         }
         for survey, name in zip(surveys, names, strict=True)
     ]
-    colours = {"lines": model.PALETTE, "severity": model.SEVERITY_COLOURS, "heat": model.HEAT_COLOURS}
+    colours = {
+        "lines": model.PALETTE,
+        "severity": model.SEVERITY_COLOURS,
+        "heat": model.HEAT_COLOURS,
+    }
     return {
         "runs": runs,
         "colours": colours,
@@ -64,10 +73,10 @@ def payload(surveys: Sequence[Survey], names: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _sheet(sheet: Sheet, arrays: _Arrays, points: int) -> dict[str, Any]:
+def _sheet(sheet: Sheet, incidents: Sequence[Row], arrays: _Arrays, points: int) -> dict[str, Any]:
     panels = [
         {"title": it.title, "xLabel": it.x_label}
-        | (_heat(it, arrays) if isinstance(it, Heat) else _lines(it, arrays, points))
+        | (_heat(it, incidents, arrays) if isinstance(it, Heat) else _lines(it, arrays, points))
         for it in sheet.panels
     ]
     return {
@@ -80,11 +89,13 @@ def _sheet(sheet: Sheet, arrays: _Arrays, points: int) -> dict[str, Any]:
 
 
 def _lines(panel: Lines, arrays: _Arrays, points: int) -> dict[str, Any]:
-    lines = []
+    lines, named = [], set(map(id, panel.legend()))
     for line in panel.lines:
         x, y = thinned(line.x, line.y, points)
         look = {"label": line.label, "colour": line.colour, "style": line.style, "source": line.source}
-        lines.append(look | {"x": arrays.add(x, exact=True), "y": arrays.add(y)})
+        lines.append(
+            look | {"isMinor": id(line) not in named, "x": arrays.add(x, exact=True), "y": arrays.add(y)}
+        )
     return {
         "lines": lines,
         "log": panel.is_logarithmic(),
@@ -93,13 +104,16 @@ def _lines(panel: Lines, arrays: _Arrays, points: int) -> dict[str, Any]:
     }
 
 
-def _heat(panel: Heat, arrays: _Arrays) -> dict[str, Any]:
+def _heat(panel: Heat, incidents: Sequence[Row], arrays: _Arrays) -> dict[str, Any]:
     return {
         "x": arrays.add(panel.x, exact=True),
         "rows": panel.rows if isinstance(panel.rows, list) else panel.rows.tolist(),
         "values": arrays.add(panel.values),
         "scale": panel.scale,
         "limits": panel.limits(),
+        "ticks": panel.ticks(),
+        "labelled": panel.labelled_rows(),
+        "origins": panel.origins(incidents),
         "signal": panel.signal,
     }
 

@@ -47,7 +47,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "points": {"linestyle": "", "marker": "o", "markersize": 4, "markevery": None},
 }
 _MOST_POINTS = 2000
-_MOST_ROW_LABELS, _MOST_IN_LEGEND, _MOST_INSIDE, _MOST_NAMED_INCIDENTS = 24, 12, 3, 4
+_MOST_INSIDE, _MOST_NAMED_INCIDENTS = 4, 4
 _LONGEST_LABEL = 48
 # Matplotlib's ticks overflow near the end of the floats.
 _LARGEST = 1e150
@@ -66,7 +66,7 @@ def draw_sheet(sheet: Sheet, run: str, incidents: Sequence[Row]) -> Figure:
         by_step = panel.x_label == "step"
         axes = figure.add_subplot(rows, sheet.columns, at + 1, sharex=first if by_step else None)
         if isinstance(panel, Heat):
-            _draw_heat(axes, panel)
+            _draw_heat(axes, panel, incidents)
         else:
             _draw_lines(axes, panel)
             _add_legend(axes, sheet, at)
@@ -78,8 +78,9 @@ def draw_sheet(sheet: Sheet, run: str, incidents: Sequence[Row]) -> Figure:
             if isinstance(panel, Lines) and not panel.lines:
                 axes.update_datalim([(incident["step"], 0) for incident in incidents], updatey=False)
                 axes.autoscale(axis="x")
-            _mark_incidents(axes, incidents)
-    _name_incidents(figure, incidents)
+            _mark_incidents(axes, incidents, isinstance(panel, Heat))
+    left, right = first.get_xlim() if first else (0, -1)
+    _name_incidents(figure, [incident for incident in incidents if left <= incident["step"] <= right])
     return figure
 
 
@@ -111,6 +112,8 @@ def _draw_lines(axes: Axes, panel: Lines) -> None:
             axes.set_ylim(0, 1.05 * axes.dataLim.y1 or 1)
         if 1e4 <= axes.dataLim.y1 < 1e12:
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        elif 0 < axes.dataLim.y1 < 1e-4:
+            axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _add_legend(axes: Axes, sheet: Sheet, at: int) -> None:
@@ -121,21 +124,20 @@ def _add_legend(axes: Axes, sheet: Sheet, at: int) -> None:
         [it.label for it in _named(panel)] == [it.label for it in named] for panel in following
     ):
         return
-    chosen = [named[it] for it in _spaced(len(named), _MOST_IN_LEGEND)]
-    handles = [Line2D([], [], color=line.colour, **_STYLES[line.style]) for line in chosen]
+    handles = [Line2D([], [], color=line.colour, **_STYLES[line.style]) for line in named]
     beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 7}
     place: dict[str, Any] = beside if len(named) > _MOST_INSIDE else {}
     # Given afterwards, since Matplotlib drops a label that starts with an underscore.
-    legend = axes.legend(handles, ["."] * len(chosen), **place)
-    for text, line in zip(legend.get_texts(), chosen, strict=True):
+    legend = axes.legend(handles, ["."] * len(named), **place)
+    for text, line in zip(legend.get_texts(), named, strict=True):
         text.set_text(_label(line.label))
 
 
 def _named(panel: Lines | Heat) -> list[Line]:
-    return [line for line in panel.lines if line.label] if isinstance(panel, Lines) else []
+    return panel.legend() if isinstance(panel, Lines) else []
 
 
-def _draw_heat(axes: Axes, panel: Heat) -> None:
+def _draw_heat(axes: Axes, panel: Heat, incidents: Sequence[Row]) -> None:
     low, high = np.clip(panel.limits(), -_LARGEST, _LARGEST)
     middles = np.arange(len(panel.rows), dtype=float) if isinstance(panel.rows, list) else panel.rows
     mesh = axes.pcolormesh(
@@ -148,27 +150,28 @@ def _draw_heat(axes: Axes, panel: Heat) -> None:
     )
     axes.set_facecolor("0.8")
     if isinstance(panel.rows, list):
-        labelled = _spaced(len(panel.rows), _MOST_ROW_LABELS)
+        labelled = panel.labelled_rows()
         axes.set_yticks(labelled, [_label(panel.rows[row]) for row in labelled], fontsize=7)
         axes.invert_yaxis()
-    ticks = {"ratio": [low, 1, high], "log": np.geomspace(max(low, 1e-300), abs(high), 4).tolist()}.get(
-        panel.scale
-    )
+    for step, row, colour in panel.origins(incidents):
+        axes.add_artist(Line2D([step], [row], marker="o", markersize=13, fillstyle="none", color=colour))
     unit = "x" * (panel.scale == "ratio")
     bar = axes.figure.colorbar(
-        mesh, cax=axes.inset_axes((1.015, 0, 0.02, 1)), ticks=ticks, format=f"{{x:.3g}}{unit}"
+        mesh, cax=axes.inset_axes((1.015, 0, 0.02, 1)), ticks=panel.ticks(), format=f"{{x:.3g}}{unit}"
     )
     bar.minorticks_off()
     bar.outline.set_visible(False)
 
 
-def _mark_incidents(axes: Axes, incidents: Sequence[Row]) -> None:
+def _mark_incidents(axes: Axes, incidents: Sequence[Row], is_map: bool) -> None:
     """They do not stretch the axis: a signal may have been taken for a few steps only."""
+    # Across a map, a line would cover the very cells that it points at.
+    spans = ((0, 0.03), (0.97, 1)) if is_map else ((0, 1),)
     marks = LineCollection(
-        [[(incident["step"], 0), (incident["step"], 1)] for incident in incidents],
+        [[(incident["step"], y) for y in span] for span in spans for incident in incidents],
         colors=[SEVERITY_COLOURS[incident["severity"]] for incident in incidents],
-        linestyles=":",
-        linewidths=1.1,
+        linestyles="-" if is_map else ":",
+        linewidths=2 if is_map else 1.1,
         zorder=1.5,
         transform=axes.get_xaxis_transform(),
     )
@@ -179,12 +182,13 @@ def _name_incidents(figure: Figure, incidents: Sequence[Row]) -> None:
     shown = incidents[:_MOST_NAMED_INCIDENTS]
     handles = [Line2D([], [], color=SEVERITY_COLOURS[it["severity"]], linestyle=":") for it in shown]
     labels = [
-        _label(f"step {it['step']}: {it['kind']}" + f" in {it['name']}" * bool(it["name"])) for it in shown
+        f"step {it['step']}: {_label(it['kind'])}" + (f" in {_label(it['name'])}" if it["name"] else "")
+        for it in shown
     ]
     if len(incidents) > len(shown):
         labels[-1] += f", and {len(incidents) - len(shown)} more"
     if shown:
-        figure.legend(handles, labels, loc="outside lower center", ncols=len(shown))
+        figure.legend(handles, labels, loc="outside lower center", ncols=min(len(shown), 2))
 
 
 def _edges(middles: Floats) -> Floats:
@@ -192,10 +196,6 @@ def _edges(middles: Floats) -> Floats:
         return np.array([middles[0] - 0.5, middles[0] + 0.5])
     between = (middles[1:] + middles[:-1]) / 2
     return np.concatenate([[2 * middles[0] - between[0]], between, [2 * middles[-1] - between[-1]]])
-
-
-def _spaced(count: int, most: int) -> list[int]:
-    return [int(at) for at in np.unique(np.linspace(0, count - 1, most).round())]
 
 
 def _label(text: str) -> str:

@@ -63,7 +63,7 @@ function showTensors(wanted = byId("signal").value || "grad") {
   byId("tensor-title").textContent = `${signal} ${figure}: ${single ?? several}`;
   byId("tensor-notes").textContent = grid.notes.join("; ");
   const absence = labels.length ? "no finite values" : "no tensor has such a name";
-  show(byId("tensor-chart"), { lines: values.length ? lines : [], log, absence, xLabel: "step", runs: single && runs, mostInLegend: MOST_LINES });
+  show(byId("tensor-chart"), { lines: values.length ? lines : [], log, absence, xLabel: "step", runs: single && runs });
   drawStale();
 }
 
