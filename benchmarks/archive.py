@@ -17,6 +17,7 @@ from tests.support.processes import DaemonProcess, eventually
 from tests.support.ranks import Rank
 from trainvitals.protocol import frames, summary
 from trainvitals.protocol.frames import Entry, Phases, Position
+from trainvitals.protocol.ring import Activity
 
 LAYERS, WIDTH, INNER, VOCABULARY, TOKENS, INTERVAL = 32, 4096, 11008, 32000, 1 << 22, 10
 WEIGHTS = {
@@ -100,6 +101,7 @@ class Llama:
             )
             for it in sampled
         ]
+        self.rank.link.ring.mark(Activity(step, "between", outside=True))
         self.rank.step(
             step,
             entries=frames.pack_entry_ids(np.arange(count)),

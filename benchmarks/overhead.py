@@ -33,7 +33,8 @@ CONTENDERS = {
     "trainvitals, interval 1": (EVERY_STEP, None, False),
     "trainvitals, interval 1, timed inside": (EVERY_STEP, None, True),
     "trainvitals, interval 1, portable": (EVERY_STEP | {"TRAINVITALS_FUSED": "0"}, None, False),
-    "trainvitals, interval 1, default signals": (ALL_DEFAULTS, None, False),
+    "trainvitals, all at interval 1": (ALL_DEFAULTS, None, False),
+    "trainvitals, all at interval 1, timed inside": (ALL_DEFAULTS, None, True),
     "one read of the same bytes": ({}, "one_read", False),
     "careful hook": ({}, "careful_hook", False),
     "msprobe": ({}, "msprobe", False),
@@ -88,7 +89,7 @@ def report(shape, seconds):
     bare = np.median(seconds["bare"])
     added = {label: quartiles(label, seconds) for label in seconds if label != "bare"}
     print(f"\n{shape}: a bare step takes {bare * 1e3:.1f} ms")
-    print(f"  {'':40}{'adds ms':>9}{'quartiles':>19}{'of a step':>11}{'msprobe/it':>12}{'hook/it':>9}")
+    print(f"  {'':45}{'adds ms':>9}{'quartiles':>19}{'of a step':>11}{'msprobe/it':>12}{'hook/it':>9}")
     for label, (low, median, high) in added.items():
         # A ratio to a cost that the noise hides would mean nothing.
         ratios = [
@@ -97,7 +98,7 @@ def report(shape, seconds):
         ]
         spread = f"{low * 1e3:.1f} to {high * 1e3:.1f}"
         print(
-            f"  {label:40}{median * 1e3:9.1f}{spread:>19}{median / bare:11.1%}{ratios[0]:>12}{ratios[1]:>9}",
+            f"  {label:45}{median * 1e3:9.1f}{spread:>19}{median / bare:11.1%}{ratios[0]:>12}{ratios[1]:>9}",
             flush=True,
         )
 
