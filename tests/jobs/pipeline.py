@@ -26,7 +26,20 @@ def _stage_module(index, count, tied, renumber):
     return model
 
 
-def train(schedule="Schedule1F1B", stages_per_rank=1, tied=False, renumber=False, clip=True):
+def _divide_once_more(stage, ranks):
+    scale = stage.scale_grads
+
+    def scale_grads(factor):
+        scale(factor)
+        for parameter in stage.submod.parameters():
+            parameter.grad.div_(ranks)
+
+    stage.scale_grads = scale_grads
+
+
+def train(
+    schedule="Schedule1F1B", stages_per_rank=1, tied=False, renumber=False, clip=True, divides_twice=False
+):
     mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))
     rank, group, count = mesh["pp"].get_local_rank(), mesh["pp"].get_group(), 2 * stages_per_rank
     modules = {index: _stage_module(index, count, tied, renumber) for index in range(rank, count, 2)}
@@ -37,6 +50,8 @@ def train(schedule="Schedule1F1B", stages_per_rank=1, tied=False, renumber=False
         pipelining.PipelineStage(module, index, count, torch.device("cpu"), group=group)
         for index, module in modules.items()
     ]
+    for stage in stages if divides_twice else ():
+        _divide_once_more(stage, mesh["dp"].size())
     runner = getattr(pipelining, schedule)(
         stages if stages_per_rank > 1 else stages[0], MICRO_BATCHES, cross_entropy
     )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.jobs.pipeline import MICRO_BATCHES
 from tests.judging.conftest import EVIDENCE
 from tests.support.expect import assert_unharmed
 from trainvitals_daemon.judging.compare import compare
@@ -25,10 +26,14 @@ def test_a_pipeline_is_the_same_as_one_process(lab, alone, ranks):
     assert comparison.compared["evidence"] >= 4 * 53 * 7
 
 
-def test_an_embedding_tied_across_stages_passes_the_reduction_check(lab):
-    outcome = lab.probed("pipeline.train", 4, EVIDENCE, tied=True)
+@pytest.mark.parametrize(("divides_twice", "expected"), [(False, "pass"), (True, "fail")])
+def test_the_reduction_check_allows_a_tied_embedding_and_only_the_schedules_division(
+    lab, divides_twice, expected
+):
+    outcome = lab.probed("pipeline.train", 4, EVIDENCE, tied=True, divides_twice=divides_twice)
+    assert {row["grad_divisor"] for row in outcome.run.rows("steps")} == {MICRO_BATCHES}
     (check,) = (it for it in verify(outcome.run, None, 0.01).checks if it.name == "reduction")
-    assert check.outcome == "pass", (check.message, outcome.notes)
+    assert check.outcome == expected, (check.message, outcome.notes)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -51,7 +51,7 @@ def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> N
 
 
 def _loss_factor(both: pl.DataFrame, tolerance: Tolerance) -> float:
-    """A pipeline schedule sums its micro-batches' losses, and divides only the gradients."""
+    """Pipeline schedules and some trainers normalise the gradients, and not what backward was given."""
     for ours, theirs, *norms in both.select("loss", "loss_b", "grad_norm", "grad_norm_b").head(1).rows():
         if (
             None not in (ours, theirs, *norms)

@@ -22,11 +22,9 @@ def judged_means(run: Run, tolerance: Tolerance) -> Iterator[tuple[int, pl.DataF
     noise = pl.col("rms") * (_ROUNDING_OF_A_MEAN / count.sqrt() + _ROUNDING_OF_A_SUM)
     # Under sequence parallelism, the copies of an unsharded weight's gradient are summed.
     peers = pl.when(count == pl.col("held")).then((count / pl.col("held")).round().max().over(_STEP))
-    # A pipeline schedule divides by its micro-batches afterwards.
-    ratio = (local / pl.col("mean")).filter(local.abs() > noise).median().over(_STEP).round().clip(1)
+    divisor = pl.col("grad_divisor").fill_null(1)
     for chunk in run.chunks("grad_local", columns=("name", "rank", "count", "nonfinite", "mean", "rms")):
         both = _side_by_side(run, chunk)
-        divisor = ratio.fill_null(1) if (both["ranks"] < chunk["rank"].n_unique()).all() else pl.lit(1)
         figures = both.select(
             "mean",
             slack=noise / divisor,
@@ -44,16 +42,18 @@ def _side_by_side(run: Run, chunk: pl.DataFrame) -> pl.DataFrame:
     count, steps = pl.col("count"), chunk["step"].to_numpy()
     part = run.between(steps.min(), steps.max())
     reduced = part.frame("tensors", ("grad",), ("name", "count", "nonfinite", "mean"))
-    complete = part.frame("steps", columns=["missing_ranks"]).filter(pl.col("missing_ranks").list.len() == 0)
+    complete = part.frame("steps", columns=["missing_ranks", "grad_divisor"]).filter(
+        pl.col("missing_ranks").list.len() == 0
+    )
     local = (
-        chunk.join(complete, _STEP, "semi")
+        chunk.join(complete, _STEP)
         .group_by(_GRADIENT)
         .agg(
             local=(pl.col("mean") * count).sum() / count.sum(),
             rms=pl.col("rms").max(),
             held=count.max(),
             spoilt=pl.col("nonfinite").sum(),
-            ranks=pl.len(),
+            grad_divisor=pl.col("grad_divisor").first(),
         )
     )
     # The daemon keeps one name for a weight that is tied across pipeline stages.

@@ -99,6 +99,7 @@ def merge_scalars(ranks: Sequence[RankStep], all_present: bool) -> Row:
     loss_whole = losses_whole or (all_present and bool(logged_loss))
     total_tokens = _sum(tokens) if tokens_whole else None
     seconds = _mean([rank.seconds for rank in ranks if rank.seconds is not None])
+    divisors = {item.frame.grad_divisor for item in items} - {None}
     return {
         "time": max(frame.time for frame in ended or [item.frame for item in items]),
         "loss": loss if loss_whole else None,
@@ -107,6 +108,7 @@ def merge_scalars(ranks: Sequence[RankStep], all_present: bool) -> Row:
         "tokens_per_second": total_tokens / seconds if total_tokens is not None and seconds else None,
         "step_seconds": seconds,
         "skipped": any(frame.skipped for frame in ended) if ended else None,
+        "grad_divisor": divisors.pop() if len(divisors) == 1 else None,
         **_clipping(ranks),
         **_rates(items),
         **_logged(items),

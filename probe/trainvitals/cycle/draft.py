@@ -60,6 +60,7 @@ class Draft:
     overflows: list[Reading] = field(default_factory=list)
     rates: list[tuple[int, int, Reading | None]] = field(default_factory=list)
     clips: list[ClipCall] = field(default_factory=list)
+    grad_divisor: float | None = None
     logged: list[tuple[str, Reading, bool]] = field(default_factory=list)
     sample_ids: list[Reading] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
@@ -147,7 +148,7 @@ class Draft:
             frames.Clip(threshold, None if norm is None else float(norm.value[0]), shard, shards)
             for threshold, norm, shard, shards in self.clips
         ]
-        frame.logged = self._logged_totals()
+        frame.grad_divisor, frame.logged = self.grad_divisor, self._logged_totals()
         frame.sample_ids = [item for ids in self.sample_ids for item in ids.value.tolist()][
             : frames.MAX_SAMPLE_IDS
         ]

@@ -16,6 +16,9 @@ def install() -> None:
 def _patch_stages(module: Any) -> None:
     patches.surround(module._PipelineStageBase, "__init__", PART, after=_created)
     patches.surround(module._PipelineStageBase, "backward_maybe_with_nosync", PART, _before, after_backward)
+    # Before torch 2.7 no schedule divides.
+    if hasattr(module._PipelineStageBase, "scale_grads"):
+        patches.surround(module._PipelineStageBase, "scale_grads", PART, _dividing)
 
 
 def _patch_schedules(module: Any) -> None:
@@ -36,6 +39,10 @@ def _before(
     if backward_type == "input":
         return state.session.before_backward(bwd_kwargs["stage_output"], bwd_kwargs["output_grads"])
     return False
+
+
+def _dividing(_stage: object, grad_scale_factor: int) -> None:
+    state.session.journal.draft.grad_divisor = float(grad_scale_factor)
 
 
 def _stepped(*_args: Any, **_kwargs: Any) -> None:

@@ -222,6 +222,7 @@ class StepFrame(Struct, tag=True, omit_defaults=True):
     lead: Natural | None = None
     rates: Annotated[list[Rate], _MANY] = []
     clips: Annotated[list[Clip], _FEW] = []
+    grad_divisor: float | None = None
     logged: Annotated[dict[Name, Logged], Meta(max_length=MAX_LOGGED_NAMES)] = {}
     sample_ids: Annotated[list[int | str], Meta(max_length=MAX_SAMPLE_IDS)] = []
     summands: Annotated[list[Summand], _MANY] = []

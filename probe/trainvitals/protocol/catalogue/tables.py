@@ -71,6 +71,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "missing_ranks": Column("list", "Ranks that this row lacks."),
         "partial_loss": Column("float", "Where `loss` is unknown: the mean over the ranks that were heard."),
         "partial_grad_norm": Column("float", "Where `grad_norm` is unknown: the norm of the shards heard."),
+        "grad_divisor": Column("float", "What a pipeline schedule divided the gradients by after backward."),
         **_REVISION,
     },
     "tensors": {**_KEY, **_TENSOR, **_REVISION},
