@@ -11,7 +11,7 @@ _capture_checks: dict[str, Callable[[], bool]] = {}
 
 
 def meet(device: torch.device) -> None:
-    """Called for each device that holds parameters, so that no other device is ever initialised."""
+    """Called for each device that holds parameters or a loss, so that no other device is ever initialised."""
     check = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
     if check is not None:
         _capture_checks[device.type] = check

@@ -9,7 +9,13 @@ notes: list[str] = []
 failed_parts: set[str] = set()
 
 
+def encodable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which no frame could carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def note(text: str) -> None:
+    text = encodable(text)
     if text not in notes and len(notes) < _MAX_NOTES:
         notes.append(text)
         say(text)

@@ -10,12 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 
 is_compiling = torch.compiler.is_compiling
 is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 no_function_modes = torch._C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
+current_dispatch_mode, pop_dispatch_mode, push_dispatch_mode = (
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 no_autocast = torch._C._DisableAutocast
 # Runs a function's own body from within a function mode, which then sees the calls that it makes.
@@ -85,6 +95,16 @@ def children(module: Module) -> Iterator[tuple[str, Module]]:
 
 def own_parameters(module: Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in module._parameters.items() if tensor is not None}
+
+
+def has_target(node: Any) -> bool:
+    return hasattr(type(node), "_saved_target")
+
+
+def saved_target(node: Any) -> Tensor | None:
+    """None if reading it would run a hook of the job's, which may recompute or give it up."""
+    is_plain = getattr(node._raw_saved_target, "unpack_hook", True) is None
+    return node._saved_target if is_plain else None
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

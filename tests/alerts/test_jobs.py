@@ -3,6 +3,7 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 
 from tests.jobs.faults import AT
@@ -10,6 +11,7 @@ from tests.support.alertmanager import Receiver, real_alertmanager
 from tests.support.lab import Lab
 from tests.support.processes import eventually, execute, torchrun, trainvitals
 from tests.support.ranks import Rank
+from trainvitals.protocol import frames
 from trainvitals_daemon.archive.reader import Run
 
 
@@ -34,6 +36,20 @@ def test_rank_stuck_within_a_step_hangs_and_recovers(impatient):
         r"rank 1 has made no progress for \d s in the forward of step 12; rank 0 is waiting",
         job.alerts[0]["message"],
     )
+
+
+def test_a_symptom_whose_signal_is_off_again_does_not_keep_its_incident_open(daemon):
+    rank = Rank(daemon.endpoint)
+    rank.entries.append(frames.Entry("attention", "layers.0.attn", 0, shards=0))
+    logits = [frames.Vector(2, frames.pack_floats(np.array([5000.0, 5000, 1, 1, 1, 1])))]
+    for step in range(1, 101):
+        deeper = {"vectors": logits, "signals": ["grad", "attention"]} if 41 <= step <= 45 else {}
+        rank.step(step, (3000.0, 4000.0) if step in (40, 80) else (3.0, 4.0), **deeper)
+    rank.close()
+    eventually(lambda: any(it.finished for it in daemon.status().attempts))
+
+    found = [(it["step"], it["end_step"], it["symptoms"]) for it in daemon.run("job").rows("alerts")]
+    assert found == [(40, 45, ["attention_logit_growth"]), (80, 80, [])]
 
 
 def test_fault_after_set_step_is_in_that_step(lab):

@@ -117,6 +117,28 @@ def test_replicas_that_disagree_still_do_at_the_root(drifting):
     assert (set(rows), merged.row["grad_norm"]) == ({"sharded", "block"}, None)
 
 
+def test_vectors_that_disagree_within_a_node_are_not_whole_at_the_root():
+    def parcel(values):
+        index, entries = TensorIndex(), [Entry("scalars", "gate")]
+        items = [
+            RankFrame(
+                StepFrame(
+                    f"{rank:016x}", 1, 7, 0.0, True, vectors=[Vector(0, frames.pack_floats(np.array([it])))]
+                ),
+                identity(rank, 6),
+                Place(),
+                index.register(entries, Place()),
+            )
+            for rank, it in values.items()
+        ]
+        return frames.encode(Packer(index).pack(items))
+
+    for second, known in ((2.0, [2.0]), (9.0, None)):
+        parcels = [parcel({0: 2.0, 1: 2.0}), parcel({2: 2.0, 3: second}), parcel({4: 2.0, 5: 2.0})]
+        for arrivals in (parcels, [forwarded(parcels[:2]), parcels[2]]):
+            assert at_the_root(arrivals)[0].table("scalars")[0]["values"] == known
+
+
 def test_a_node_sends_one_record_for_its_eight_shards():
     parcel = decode_cargo(Job(shards=16, replicas=1).parcel(range(8, 16)))
     (carrier,) = (it.frame for member in parcel.members for it in member.frames if it.is_carrier)

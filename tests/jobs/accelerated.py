@@ -29,3 +29,16 @@ def train(clip=True, lag=2, captured_step=None, stuck=False):
         per_step.append(dict(standin.counts))
     weights = [parameter.detach().cpu() for parameter in model.parameters()]
     return {"state": state_of(weights), "counts": per_step}
+
+
+def weights_on_the_host():
+    """As when parameters are offloaded: only the loss shows where the work is done."""
+    device = standin.install()
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(1, 5):
+        with standin.capture() if step == 3 else torch.enable_grad():
+            model(torch.ones(2, 4)).to(device).sum().backward()
+            optimizer.step()
+        standin.catch_up()
+    return str(device)

@@ -12,6 +12,7 @@ import weakref
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.jobs import gpt
@@ -171,6 +172,62 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return nn.Identity()(torch.tensor(index))
+
+
+def optimizers_with_other_arguments():
+    class TakesTheModel(torch.optim.SGD):
+        def step(self, model):
+            return type(model).__name__, isinstance(model, nn.Module)
+
+    class UsesTheClosure(torch.optim.SGD):
+        def step(self, closure):
+            closure.calls += 1
+            return closure(), closure.describe()
+
+    class Closure:
+        calls = 0
+
+        def __call__(self):
+            model(torch.ones(4)).sum().backward()
+
+        def describe(self):
+            return self.calls
+
+    model, closure = nn.Linear(4, 4), Closure()
+    closure()
+    results = [
+        TakesTheModel(model.parameters()).step(model),
+        UsesTheClosure(model.parameters()).step(closure),
+    ]
+    return results, closure.calls
+
+
+def watched_closely(how):
+    """Jobs whose bits a reading of saved tensors, or a dispatch mode, would change."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Sigmoid())
+    optimizer, kept = torch.optim.SGD(model.parameters(), 1.0), {}
+
+    def loss_of(inputs):
+        outputs = model(inputs)
+        filled = outputs.masked_fill(inputs > 0, outputs.mean())
+        return nn.functional.cross_entropy(filled, inputs.argmax(1)) + 100 * outputs.prod(-1).sum()
+
+    def pack(tensor):
+        kept[key := object()] = tensor.detach()
+        return key
+
+    for _ in range(3):
+        optimizer.zero_grad()
+        inputs = torch.randn(32, 8, requires_grad=True)
+        if how == "offloaded":
+            with torch.autograd.graph.saved_tensors_hooks(pack, kept.pop):
+                loss = loss_of(inputs)
+        else:
+            loss = checkpoint(loss_of, inputs, use_reentrant=how == "reentrant")
+        loss.backward()
+        optimizer.step()
+    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
 
 def data_workers():

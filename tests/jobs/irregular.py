@@ -1,8 +1,10 @@
 """Loops in which one forward, one backward and one step do not simply follow each other."""
 
 import atexit
+import contextlib
 import copy
 import gc
+import os
 import threading
 import time
 import weakref
@@ -154,6 +156,68 @@ def thousands_of_micro_batches(script):
         optimizer.step()
 
 
+def discarded_iterations(script):
+    model = nn.Sequential(nn.Embedding(9, 4), network())
+    optimizer = adam(model)
+    for turn, factor in enumerate([1, 1, 5, 1, 1, float("nan"), float("nan"), 1, 1, 7, 1]):
+        optimizer.zero_grad()
+        loss = model(torch.randint(9, (32,))).sub(1).square().mean() * factor
+        loss.backward()
+        if factor == 1:
+            script.record(loss.item(), model)
+            if turn > 5:
+                clip_grad_norm_(model.parameters(), 1e-3)
+            optimizer.step()
+
+
+def losses_scaled_together(script):
+    models, scaler = [network(), network()], torch.amp.GradScaler("cpu")
+    optimizers = list(map(adam, models))
+    for _ in range(3):
+        losses = [model(torch.randn(32, 4)).square().mean() for model in models]
+        for loss, optimizer in zip(scaler.scale(losses), optimizers, strict=True):
+            optimizer.zero_grad()
+            loss.backward()
+            scaler.step(optimizer)
+        scaler.update()
+        script.record(sum(losses).item(), *models)
+
+
+def optimizer_raises_after_its_closure(script):
+    class Fragile(torch.optim.SGD):
+        def step(self, closure):
+            loss = closure()
+            if turn == 2:
+                raise MemoryError
+            script.record(loss, model)
+
+    def closure():
+        optimizer.zero_grad()
+        return script.backward(model)
+
+    model = network()
+    optimizer = Fragile(model.parameters())
+    for turn in range(6):  # noqa: B007
+        with contextlib.suppress(MemoryError):
+            optimizer.step(closure)
+
+
+def file_name_that_is_not_utf8(script):
+    model = network()
+    optimizer = adam(model)
+    for _ in range(3):
+        trainvitals.log(sample_ids=[name := os.fsdecode(b"caf\xe9.jpg")], **{name: 1})
+        script.iterate(model, optimizer)
+
+
+def ends_within_a_long_step(script):
+    model = network()
+    optimizer = adam(model)
+    script.iterate(model, optimizer)
+    for _ in range(1500):
+        script.backward(model)
+
+
 def run(name):
     script = Script()
     globals()[name](script)
@@ -167,6 +231,19 @@ def resumed_with_a_rarely_used_parameter():
         optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter]["step"] = torch.tensor(count)
     Script().iterate(model, optimizer)
+
+
+def never_steps():
+    from trainvitals.cycle import journal
+    from trainvitals.hooks import state
+
+    journal._MAX_PENDING, journal._MAX_FORWARDS = 64, 100
+    model = network()
+    optimizer = adam(model)
+    Script().iterate(model, optimizer)
+    for _ in range(1000):
+        Script().backward(model)
+    return max(state.session.journal.draft.lengths())
 
 
 def clipped_per_layer():

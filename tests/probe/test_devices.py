@@ -38,3 +38,9 @@ def test_nothing_is_recorded_into_a_device_graph(lab):
 def test_stuck_device_does_not_hold_the_exit(lab):
     probed = lab.probed("accelerated.train", stuck=True)
     assert (probed.column("step"), probed.attempts[0].frames_lost) == ([1, 2], 2)
+
+
+def test_the_device_of_the_loss_is_followed_where_the_weights_are_on_the_host(lab):
+    probed = lab.probed("accelerated.weights_on_the_host")
+    assert probed.column("step") == [1, 2, 3]
+    assert probed.run.rows("ranks")[-1]["device"].startswith(probed.results[0])

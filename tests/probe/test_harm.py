@@ -17,12 +17,22 @@ from tests.support.expect import assert_steps, assert_unharmed
         "lifetimes",
         "errors",
         "data_workers",
+        "optimizers_with_other_arguments",
     ],
 )
 def test_same_result_with_and_without_the_probe(lab, job):
     probed = lab.probed(f"harm.{job}")
     assert probed.results == lab.bare(f"harm.{job}").results
     assert probed.attempts or job == "signatures"
+
+
+@pytest.mark.parametrize("how", ["offloaded", "checkpointed", "reentrant"])
+def test_evidence_and_audit_change_no_bit_and_run_no_hook(lab, how):
+    probed = lab.probed("harm.watched_closely", settings={"SIGNALS": "default,evidence,audit"}, how=how)
+    assert probed.results == lab.bare("harm.watched_closely", how=how).results
+    verdicts = {row["operator"]: row["verdict"] for row in probed.run.rows("audit")}
+    assert (verdicts["ProdBackward1"], verdicts["aten.mm.default"]) == ("skipped", "pass")
+    assert not any(row["identity"] for row in probed.run.rows("inputs"))
 
 
 def test_nothing_is_kept_alive(lab):

@@ -18,6 +18,10 @@ from tests.support.expect import assert_steps
         "attack_between_steps",
         "clipper_only_for_its_norm",
         "thousands_of_micro_batches",
+        "discarded_iterations",
+        "losses_scaled_together",
+        "optimizer_raises_after_its_closure",
+        "file_name_that_is_not_utf8",
     ],
 )
 def test_steps_are_what_the_script_itself_saw(lab, name):
@@ -43,6 +47,20 @@ def test_very_long_step_pools_all_its_micro_batches(lab):
         ]
         == 1500 * 32
     )
+
+
+def test_discarded_iterations_leave_nothing_in_the_next_step(lab):
+    probed = lab.probed("irregular.run", name="discarded_iterations")
+    outputs = {row["count"] for key, row in probed.tensors().items() if key[1:] == ("activation", "0")}
+    assert (set(probed.column("tokens")), outputs) == ({32}, {32 * 4})
+
+
+def test_part_of_a_step_is_not_shown_as_its_loss(lab):
+    assert lab.probed("irregular.run", name="ends_within_a_long_step").column("loss")[1:] == [None]
+
+
+def test_backward_without_steps_does_not_pile_up(lab):
+    assert lab.probed("irregular.never_steps").results[0] < 200
 
 
 def test_resume_takes_the_highest_count(lab):

@@ -131,6 +131,20 @@ def test_only_the_worst_series_are_kept(daemon):
     assert len(series["dead_experts"]) == MAX_SERIES
 
 
+def test_a_layer_has_no_norm_while_a_rank_with_other_experts_is_missing(daemon):
+    ranks = [Rank(daemon.endpoint, number, 2) for number in range(2)]
+    for number, rank in enumerate(ranks):
+        rank.place = frames.Place(number, 2, uniform=False)
+        rank.entries = [Entry("grad", f"layers.0.experts.{number}", layer="layers.0")]
+        rank.step(1, [3.0 + number])
+    eventually(lambda: scrape(daemon, "job")["layer_grad_norm"] == {("layers.0",): 5})
+    ranks[1].close()
+    ranks[0].step(2, [3.0])
+    eventually(lambda: any(2 in it.values() for name, it in scrape(daemon, "job").items() if name == "step"))
+    assert scrape(daemon, "job")["layer_grad_norm"] == {}
+    ranks[0].close()
+
+
 def test_malformed_vectors_cost_the_daemon_nothing(daemon):
     signals = [*VECTORS, "histogram_adam_update", "histogram_grad", "grad", "novel"]
     generator, rank = np.random.default_rng(0), Rank(daemon.endpoint)

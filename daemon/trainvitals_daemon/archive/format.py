@@ -26,7 +26,7 @@ NAME_COLUMNS = ("name", "layer", "stack", "part")
 LATER_COLUMNS = ("stack", "part", "weight_ratio")
 
 _TYPES = {"int": pl.Int64(), "float": pl.Float64(), "text": pl.String(), "bool": pl.Boolean()}
-_SEGMENT = re.compile(r"(\d+)-(\d+)(?:\.steps-(\d+)-\d+)?\.(?:csv|jsonl)(?:\.gz)?")
+_SEGMENT = re.compile(r"(\d+)-(\d+)(?:\.steps-(\d+)-(\d+))?\.(?:csv|jsonl)(?:\.gz)?")
 # What a spreadsheet would run as a formula, and the quote that stops it.
 FORMULA = re.compile(r"^([=+\-@'\t\r])")
 
@@ -56,6 +56,7 @@ class Segment(NamedTuple):
     number: int
     # In the name of a closed segment only.
     first_step: int | None
+    last_step: int | None
     path: Path
 
 
@@ -65,7 +66,8 @@ def segments_in(folder: Path) -> list[Segment]:
     for path in sorted(folder.glob("*"), key=lambda path: path.suffix == ".gz"):
         if match := _SEGMENT.fullmatch(path.name):
             key = int(match[1]), int(match[2])
-            found[key] = Segment(*key, int(match[3]) if match[3] else None, path)
+            first, last = (int(it) if it else None for it in match.group(3, 4))
+            found[key] = Segment(*key, first, last, path)
     return sorted(found.values(), key=lambda segment: segment[:2])
 
 

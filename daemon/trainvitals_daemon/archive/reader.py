@@ -25,9 +25,6 @@ _LAST_ROWS = 5
 _RECENT_BYTES = 2 << 20
 # Of a daemon that forwards to another, which has the whole rows.
 _FORWARDER = re.compile(r".+\.node-\w{8}")
-# The daemon reads its own last segments with it.
-_whole_lines = whole_lines
-_LAST_STEP = re.compile(r"\.steps-\d+-(\d+)\.")
 
 
 class Run:
@@ -256,12 +253,8 @@ def _node(segment: Segment, table: str) -> Path:
 
 
 def _may_overlap(segment: Segment, span: range) -> bool:
-    last = _LAST_STEP.search(segment.path.name)
-    return (
-        segment.first_step is None
-        or not last
-        or (segment.first_step < span.stop and int(last[1]) >= span.start)
-    )
+    first, last = segment.first_step, segment.last_step
+    return first is None or last is None or (first < span.stop and last >= span.start)
 
 
 def _first_step(segment: Segment, table: str) -> int:

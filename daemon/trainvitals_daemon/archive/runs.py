@@ -15,7 +15,7 @@ from trainvitals.protocol.frames import Identity
 from trainvitals_daemon.archive import format
 from trainvitals_daemon.archive.format import AttemptFile
 from trainvitals_daemon.errors import UserError
-from trainvitals_daemon.ingest.access import is_privileged
+from trainvitals_daemon.ingest.access import may_act_for
 from trainvitals_daemon.text import printable
 
 _UNSAFE = re.compile(r"^[.-]|[^\w.-]")
@@ -44,7 +44,11 @@ def folder_name(run: str) -> str:
     return safe if safe == run != "" else f"{safe}-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
 
 
-def same_launch(record: AttemptFile, identity: Identity) -> bool:
+def same_attempt(record: AttemptFile, identity: Identity) -> bool:
+    return _same_launch(record, identity) and record.rollbacks == identity.rollbacks
+
+
+def _same_launch(record: AttemptFile, identity: Identity) -> bool:
     """Every rank of a launch has started before any of them ends a step. A relaunch has not."""
     return (
         record.launch == identity.launch
@@ -67,7 +71,7 @@ def assign(archive: Path, identity: Identity, fresh: bool) -> Assignment:
     while True:
         records = format.read_attempts(folder)
         for record in () if fresh else records:
-            if same_launch(record, identity) and record.rollbacks == identity.rollbacks:
+            if same_attempt(record, identity):
                 return Assignment(run, folder, record, resumed=True)
         number = max([number, *(record.attempt for record in records)]) + 1
         record = new_record(identity, number)
@@ -89,7 +93,7 @@ def node_folder(assignment: Assignment, forwards_from: str | None) -> Path | Non
 def _claim(folder: Path, run: str, uid: int) -> bool:
     (folder / format.ATTEMPTS).mkdir(parents=True, exist_ok=True)
     _publish(folder / format.RUN_FILE, format.RunFile(format.VERSION, run, uid))
-    return format.read_run_file(folder).owner == uid or is_privileged(uid)
+    return may_act_for(uid, format.read_run_file(folder).owner)
 
 
 def update_step_source(assignment: Assignment, identity: Identity) -> None:
@@ -107,7 +111,7 @@ def _invent_name(archive: Path, identity: Identity, fresh: bool) -> str:
     stem, mark = _UNSAFE.sub("_", identity.run)[:40], identity.launch[:4]
     for folder in () if fresh else archive.glob(f"{stem}-*-{mark}"):
         with contextlib.suppress(UserError):
-            if any(same_launch(record, identity) for record in format.read_attempts(folder)):
+            if any(_same_launch(record, identity) for record in format.read_attempts(folder)):
                 return folder.name
     moment = identity.joined
     while (

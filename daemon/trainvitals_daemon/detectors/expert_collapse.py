@@ -8,6 +8,7 @@ from trainvitals.protocol.summary import Floats
 from trainvitals_daemon.detectors.finding import UNSEEN, Culprit, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak
 from trainvitals_daemon.merge.step import MergedStep
+from trainvitals_daemon.signals.rows import best_known
 
 # An expert is starved below this part of a fair share.
 _STARVED = 0.05
@@ -34,9 +35,7 @@ class ExpertCollapse:
         self._latest_step = -1
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
-        loads = {
-            (row["name"], row["cycle"]): (row["partial"] or row)["counts"] for row in merged.table("experts")
-        }
+        loads = {(row["name"], row["cycle"]): best_known(row, "counts") for row in merged.table("experts")}
         loads = {key: counts for key, counts in loads.items() if counts and len(counts) > 1}
         if not loads or merged.step <= self._latest_step:
             return UNSEEN

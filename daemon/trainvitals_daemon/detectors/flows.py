@@ -44,9 +44,9 @@ def flow_of(rank: RankStep, index: TensorIndex) -> Flow:
     kind_of = np.array([SIGNALS.get(signal, (-1,))[0] for signal in index.signals], dtype=np.int64)
     parts = []
     for item in rank.items:
-        tensors = item.manifest[frames.entry_ids(item.frame.entries), TENSOR]
+        tensors = item.identities()[:, TENSOR]
         kinds = kind_of[index.signal_of[tensors]]
-        sizes = sizes_of(frames.floats(item.frame.records).reshape(-1, summary.WIDTH))
+        sizes = sizes_of(item.records())
         packed = item.frame.micro_batches
         numbers = np.frombuffer(packed, "<i4") if packed else np.full(len(tensors), frames.POOLED)
         kept = (kinds >= 0) & (index.micro_batch_of[tensors] == frames.POOLED)

@@ -54,6 +54,17 @@ DETECTORS: tuple[type[Detector], ...] = (
 )
 # An incident ends once each of its kinds has had this many observations without a finding.
 QUIET_STEPS = 10
+# The signal that a kind is found in. While that is off, every step is such an observation.
+_SIGNALS = {
+    ActivationGrowth.kind: "activation",
+    AttentionLogitGrowth.kind: "attention",
+    RepresentationCollapse.kind: "collapse",
+    ExpertCollapse.kind: "experts",
+    VanishingGradients.kind: "grad",
+    ReplicaDivergence.kind: "param",
+    DuplicateBatches.kind: "inputs",
+    Straggler.kind: "timing",
+}
 _REMEMBERED_STEPS = 2048
 _REMEMBERED_INCIDENTS = 256
 
@@ -82,6 +93,7 @@ class Incidents:
         # By kind: the steps that had something for it to judge, in order.
         self._seen: dict[str, deque[int]] = defaultdict(partial(deque, maxlen=_REMEMBERED_STEPS))
         self.latest_step: int | None = None
+        self._turned_off: set[str] = set()
 
     def observe(self, merged: MergedStep, is_revision: bool = False) -> list[Event]:
         step = merged.step
@@ -95,9 +107,7 @@ class Incidents:
             verdict = self._judge(watch, merged, span, is_revision)
             if verdict is UNSEEN:
                 continue
-            seen = self._seen[watch.blank.kind]
-            if not seen or step > seen[-1]:
-                seen.append(step)
+            self._note_seen(watch.blank.kind, step)
             if verdict is not None:
                 is_healthy &= watch.blank.kind not in NUMERICAL_KINDS
                 finding = self._diagnosis.explain(watch.blank.kind, verdict, merged)
@@ -106,6 +116,10 @@ class Incidents:
                 if change == "raised" or (change and key not in changes):
                     changes[key] = incident, change
         self._diagnosis.remember(merged, is_healthy)
+        self._note_seen(ALL_KINDS, step)
+        if self.open and merged.ranks:
+            on = set().union(*(merged.selection.signals_of(rank.number, step) for rank in merged.ranks))
+            self._turned_off = {kind for kind, signal in _SIGNALS.items() if signal not in on}
         return [incident.publish(change) for incident, change in changes.values()] + self._end(QUIET_STEPS)
 
     def report(self, kind: str, finding: Finding | None) -> list[Event]:
@@ -148,6 +162,11 @@ class Incidents:
     def finish(self) -> list[Event]:
         """An incident that lasted to the job's final observation stays open."""
         return self._end(quiet_steps=1)
+
+    def _note_seen(self, kind: str, step: int) -> None:
+        seen = self._seen[kind]
+        if not seen or step > seen[-1]:
+            seen.append(step)
 
     def _judge(self, watch: _Watch, merged: MergedStep, span: tuple[int, int], is_revision: bool) -> Verdict:
         if not (self.silences and self._is_silenced(watch.blank.kind, *span)):
@@ -212,7 +231,10 @@ class Incidents:
     def _end(self, quiet_steps: int) -> list[Event]:
         events = []
         for incident in self.open:
-            kinds = [(self._seen[kind], last) for kind, last in incident.last_steps.items()]
+            kinds = [
+                (self._seen[ALL_KINDS if kind in self._turned_off else kind], last)
+                for kind, last in incident.last_steps.items()
+            ]
             if all(len(seen) >= quiet_steps and seen[-quiet_steps] > last for seen, last in kinds):
                 incident.closed_step = max(seen[bisect(seen, last) + quiet_steps - 1] for seen, last in kinds)
                 self._ended.append(incident)

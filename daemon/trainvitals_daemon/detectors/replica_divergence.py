@@ -96,7 +96,6 @@ def _pieces(item: RankFrame, entries: bytes) -> Indices:
 def _sizes(items: list[RankFrame], rank: int, piece: int) -> Floats:
     """NaN where another node's daemon has merged the rank's record away."""
     for item in (item for item in reversed(items) if item.rank == rank):
-        records = frames.floats(item.frame.records).reshape(-1, summary.WIDTH)
-        for record in records[_pieces(item, item.frame.entries) == piece]:
+        for record in item.records()[_pieces(item, item.frame.entries) == piece]:
             return np.where(record[summary.NONFINITE] > 0, np.inf, record[_SIZES])
     return np.full(len(_SIZES), np.nan)

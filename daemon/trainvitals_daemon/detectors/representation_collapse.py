@@ -25,9 +25,7 @@ class RepresentationCollapse:
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
         rows = [
-            row
-            for row in merged.table("collapse")
-            if row["part"] and (row["partial"] or row)["rows"] >= _MIN_ROWS
+            row for row in merged.table("collapse") if row["part"] and best_known(row, "rows") >= _MIN_ROWS
         ]
         # A stack without attention may well have inputs of one dimension.
         attending = {row["stack"] for row in rows if row["part"] == "attn"}

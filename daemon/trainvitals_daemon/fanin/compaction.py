@@ -23,9 +23,7 @@ from trainvitals_daemon.signals.tables import DIGESTS, is_additive
 def compact(items: Sequence[RankFrame], index: TensorIndex) -> list[RankFrame]:
     """The frames, thinned, and then the carrier."""
     by_rank = PartialStep.of(items).by_rank()
-    rows = [
-        (item.manifest.take(frames.entry_ids(item.frame.entries), axis=0), _records(item)) for item in items
-    ]
+    rows = [(item.identities(), item.records()) for item in items]
     movable = _can_move(by_rank)
     moved = [
         movable & (it[:, SHARDS] > 0) & ~index.is_signal(it[:, TENSOR], PER_RANK_SIGNAL) for it, _ in rows
@@ -54,20 +52,12 @@ def compact(items: Sequence[RankFrame], index: TensorIndex) -> list[RankFrame]:
     return [*thinned, replace(first, frame=frame, manifest=manifest, is_carrier=True)]
 
 
-def _records(item: RankFrame) -> Floats:
-    return frames.floats(item.frame.records).reshape(-1, summary.WIDTH)
-
-
 def _can_move(by_rank: dict[int, list[RankFrame]]) -> bool:
     """Not gradients that need every rank to be put right, nor parameters that a rank read twice."""
     for items in by_rank.values():
         if any(item.frame.late_reads or item.frame.summands for item in items):
             return False
-        read = [
-            it.manifest[frames.entry_ids(it.frame.entries)]
-            for it in items
-            if it.frame.entries and not it.is_carrier
-        ]
+        read = [it.identities() for it in items if it.frame.entries and not it.is_carrier]
         if len(read) > 1:
             tensors = np.concatenate([rows[rows[:, SHARDS] > 0, TENSOR] for rows in read])
             if len(np.unique(tensors)) < len(tensors):
@@ -83,7 +73,7 @@ def _thinned(item: RankFrame, kept: Mask) -> RankFrame:
     frame = msgspec.structs.replace(
         frame,
         entries=frames.pack_entry_ids(frames.entry_ids(frame.entries)[kept]),
-        records=frames.pack_floats(_records(item)[kept]),
+        records=frames.pack_floats(item.records()[kept]),
         micro_batches=numbers[kept].tobytes() if len(numbers) else b"",
         vectors=[],
     )
@@ -126,10 +116,12 @@ def _vectors(
         pooled = []
         for shard, by_rank in by_shard.items():
             first, (vectors, agree) = next(iter(by_rank.values())), distinct(by_rank)
+            # Replicas that disagree go as a shard of more than there can be, so that they are never whole.
+            shards = max(said.shards for said in by_rank.values()) if agree else frames.MAX_RANKS
             if not (first.shards or first.maybe_split):
                 pooled += vectors
-            elif agree:
-                yield from (([tensor, shard, first.shards, first.maybe_split, 1], it) for it in vectors)
+            else:
+                yield from (([tensor, shard, shards, first.maybe_split, 1], it) for it in vectors)
         # No other rank has the samples that these were fed.
         if is_additive(index.keys[tensor].signal) and len({len(it) for it in pooled}) == 1:
             pooled = [np.sum(pooled, axis=0)]

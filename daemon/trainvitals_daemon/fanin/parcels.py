@@ -14,7 +14,7 @@ from trainvitals.protocol.summary import Indices
 from trainvitals_daemon.fanin.compaction import compact
 from trainvitals_daemon.fanin.messages import MAX_MESSAGE_BYTES, Carried, Member, Parcel
 from trainvitals_daemon.merge.index import COLUMNS, SHARD, SPAN, TENSOR, TensorIndex
-from trainvitals_daemon.merge.partial import PartialStep, RankFrame
+from trainvitals_daemon.merge.partial import PartialStep, RankFrame, entries_needed, entries_used
 
 _MAX_REMEMBERED = 512
 _entries = msgspec.msgpack.Decoder(Annotated[list[Entry], msgspec.Meta(max_length=2 * MAX_ENTRIES)])
@@ -37,7 +37,7 @@ class Packer:
 
     def pack(self, items: Sequence[RankFrame]) -> Parcel:
         items = compact(items, self._index)
-        used = [_used_entries(item.frame) for item in items]
+        used = [np.unique(entries_used(item.frame)) for item in items]
         manifests = [item.manifest[ids].astype(np.int64) for item, ids in zip(items, used, strict=True)]
         tensors = np.unique(np.concatenate([manifest[:, TENSOR] for manifest in manifests]))
         selections = list({id(item.selection): item.selection for item in items}.values())
@@ -101,19 +101,10 @@ def _remembered(known: dict[bytes, Any], key: bytes, make: Callable[[], Any]) ->
 
 def _check(frame: StepFrame, member: Member, step: int, entries: int) -> None:
     frames.check_arrays(frame)
-    if frame.step != step or frames.entries_needed(frame) > entries:
+    if frame.step != step or entries_needed(frame) > entries:
         raise ValueError("a frame does not belong in its parcel")
     if all(carried.is_carrier for carried in member.frames):
         raise ValueError("a carrier comes without a frame")
-    if member.identity.rank >= member.identity.world_size:
-        raise ValueError("a rank outside its world")
-
-
-def _used_entries(frame: StepFrame) -> Indices:
-    loose = [it.entry for it in frame.summands] + [it.entry for it in frame.vectors]
-    loose += (witness.entry for read in frame.late_reads for witness in read.witnesses)
-    packed = b"".join((frame.entries, frame.fingerprinted, *(read.entries for read in frame.late_reads)))
-    return np.unique(frames.entry_ids(packed + frames.pack_entry_ids(loose)))
 
 
 def _renumbered(frame: StepFrame, used: Indices) -> StepFrame:

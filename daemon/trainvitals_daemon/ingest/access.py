@@ -18,6 +18,10 @@ def is_privileged(uid: int | None) -> bool:
     return uid in (None, 0, os.geteuid())
 
 
+def may_act_for(uid: int | None, owner: int | None) -> bool:
+    return uid == owner or is_privileged(uid)
+
+
 class AllowList:
     """Every NAME.key in the folder. It is read at each connection, so a key can be added or withdrawn."""
 

@@ -69,7 +69,7 @@ class Attempt:
             record.world_size,
             first.uid,
         )
-        return same_job and runs.same_launch(record, identity) and record.rollbacks == identity.rollbacks
+        return same_job and runs.same_attempt(record, identity)
 
     def greet(self, peer: Peer, greeting: Greeting) -> None:
         rank = greeting.identity.rank

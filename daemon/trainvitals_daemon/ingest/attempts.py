@@ -8,7 +8,7 @@ from trainvitals.protocol.frames import FrameError, Identity, Request
 from trainvitals.protocol.selection import Selection
 from trainvitals_daemon.archive import runs
 from trainvitals_daemon.errors import UserError
-from trainvitals_daemon.ingest.access import is_privileged
+from trainvitals_daemon.ingest.access import is_privileged, may_act_for
 from trainvitals_daemon.ingest.attempt import Attempt
 from trainvitals_daemon.ingest.services import Services
 from trainvitals_daemon.ingest.status import AttemptStatus
@@ -68,15 +68,11 @@ class Attempts:
     def statuses(self, uid: int | None, now: float) -> list[AttemptStatus]:
         """Those that this user may see."""
         everyone = [*self._finished, *((attempt.owner, attempt.status(now)) for attempt in self._live)]
-        return [status for owner, status in everyone if owner == uid or is_privileged(uid)]
+        return [status for owner, status in everyone if may_act_for(uid, owner)]
 
     def grant(self, request: Request, uid: int | None) -> int:
         """The step from which the request holds. Raises UserError."""
-        named = [
-            it
-            for it in self._live
-            if it.assignment.run == request.run and (it.owner == uid or is_privileged(uid))
-        ]
+        named = [it for it in self._live if it.assignment.run == request.run and may_act_for(uid, it.owner)]
         if not named:
             raise UserError(f"no live run is called {request.run!r}")
         first_step = named[-1].grant(request)

@@ -18,7 +18,7 @@ from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.fanin import messages
 from trainvitals_daemon.fanin.downlink import Downlink
 from trainvitals_daemon.fanin.store import Store
-from trainvitals_daemon.ingest.access import is_privileged
+from trainvitals_daemon.ingest.access import is_privileged, may_act_for
 from trainvitals_daemon.ingest.attempts import Attempts
 from trainvitals_daemon.ingest.hub import Hub
 from trainvitals_daemon.ingest.listener import Listener, Received
@@ -162,13 +162,10 @@ class Daemon:
         now = self._swept_at = self._now
         with self._surviving():
             self._hub.sweep(now, [])
-        finished = [
-            it
-            for it in self._attempts
-            if it.ticket == ticket != "" and (it.owner == uid or is_privileged(uid))
-        ]
+        finished = [it for it in self._attempts if it.ticket == ticket != "" and may_act_for(uid, it.owner)]
         if finished:
-            self._hub.sweep(now, finished)
+            with self._surviving():
+                self._hub.sweep(now, finished)
         for attempt in self._attempts:
             with self._surviving():
                 if attempt.sweep(now, force=attempt in finished and self._sockets.nodes is None):

@@ -9,7 +9,7 @@ import msgspec
 from trainvitals.protocol import frames
 from trainvitals.protocol.frames import Directions, Farewell, FrameError, Greeting, StepFrame
 from trainvitals.protocol.ring import rings_beside
-from trainvitals_daemon.ingest.access import is_privileged
+from trainvitals_daemon.ingest.access import may_act_for
 from trainvitals_daemon.ingest.attempt import Attempt
 from trainvitals_daemon.ingest.attempts import Attempts
 from trainvitals_daemon.ingest.peer import MAX_MESSAGES_PER_SECOND, Peer
@@ -33,7 +33,7 @@ class Hub:
         peer = self._peer(message.process, now, uid)
         if peer is None:
             return None
-        if uid != peer.uid and not is_privileged(uid):
+        if not may_act_for(uid, peer.uid):
             raise FrameError("forbidden", f"user {uid} spoke for another's process")
         if not peer.may_speak(now):
             raise FrameError("over_limit", f"a process may send {MAX_MESSAGES_PER_SECOND} messages a second")

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from trainvitals.protocol import frames
 from trainvitals.protocol.frames import Farewell, Greeting, StepFrame
 from trainvitals.protocol.ring import RingReader, ring_path
 from trainvitals_daemon.detectors.presence import Presence
 from trainvitals_daemon.ingest.vigil import Vigil
 from trainvitals_daemon.merge.index import COLUMNS
+from trainvitals_daemon.merge.partial import entries_needed
 
 MAX_MESSAGES_PER_SECOND = 5000
 _BURST = 4 * MAX_MESSAGES_PER_SECOND
@@ -104,11 +104,7 @@ class Peer:
 
     def next_explained(self) -> StepFrame | None:
         """The oldest parked frame, if the manifest now covers it."""
-        if (
-            not self._parked
-            or self.greeting is None
-            or frames.entries_needed(self._parked[0]) > len(self.manifest)
-        ):
+        if not self._parked or self.greeting is None or entries_needed(self._parked[0]) > len(self.manifest):
             return None
         self._parked_bytes -= self._parked[0].size()
         return self._parked.popleft()

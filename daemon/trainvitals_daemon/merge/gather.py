@@ -84,7 +84,7 @@ def _once_each(rows: Rows, index: TensorIndex) -> Rows:
 
 def _rows(item: RankFrame, turn: int, corrections: list[tuple[Indices, float | None]]) -> Rows:
     entries = frames.entry_ids(item.frame.entries)
-    records = frames.floats(item.frame.records).reshape(-1, summary.WIDTH)
+    records = item.records()
     doubtful = np.zeros(len(entries), bool)
     for read_entries, correction in corrections:
         affected = np.isin(entries, read_entries)

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
+from trainvitals.protocol import frames, summary
 from trainvitals.protocol.frames import Identity, Place, StepFrame
 from trainvitals.protocol.selection import Selection
 from trainvitals.protocol.summary import Floats, Indices
@@ -36,6 +39,26 @@ class RankFrame:
     def key(self) -> FrameKey:
         return self.frame.process, self.frame.sequence, self.is_carrier
 
+    def records(self) -> Floats:
+        return frames.floats(self.frame.records).reshape(-1, summary.WIDTH)
+
+    def identities(self) -> Indices:
+        """The manifest's row for each record."""
+        return self.manifest.take(frames.entry_ids(self.frame.entries), axis=0)
+
+
+def entries_used(frame: StepFrame) -> Indices:
+    """Every id in it, with repeats."""
+    loose = [it.entry for it in frame.summands] + [it.entry for it in frame.vectors]
+    loose += (witness.entry for read in frame.late_reads for witness in read.witnesses)
+    packed = b"".join((frame.entries, frame.fingerprinted, *(read.entries for read in frame.late_reads)))
+    return np.concatenate([frames.entry_ids(packed), np.array(loose, np.int64)])
+
+
+def entries_needed(frame: StepFrame) -> int:
+    """How long a manifest must be to explain this frame."""
+    return 1 + int(entries_used(frame).max(initial=-1))
+
 
 @dataclass(frozen=True)
 class PartialStep:
@@ -43,8 +66,8 @@ class PartialStep:
     frames: dict[FrameKey, RankFrame] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, frames: Iterable[RankFrame]) -> "PartialStep":
-        keyed = {item.key: item for item in frames}
+    def of(cls, items: Iterable[RankFrame]) -> "PartialStep":
+        keyed = {item.key: item for item in items}
         (step,) = {item.frame.step for item in keyed.values()}
         return cls(step, keyed)
 

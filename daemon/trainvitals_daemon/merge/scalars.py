@@ -31,14 +31,16 @@ class RankStep:
 
     @classmethod
     def of(cls, items: Sequence[RankFrame]) -> "RankStep":
-        if len(items) == 1 and not (frame := items[0].frame).logged:
+        if len(items) == 1 and not (frame := items[0].frame).logged and frame.skipped is not None:
             return cls(items, frame.loss, False, frame.tokens, frame.seconds)
         loss, tokens = (_pooled(_logs(items, name)) for name in ("loss", "tokens"))
+        # A long step is sent in parts, and the job may have ended before the last.
+        whole = items if any(item.frame.skipped is not None for item in items) else ()
         return cls(
             items,
-            float(np.mean(loss.total)) / loss.calls if loss else _sum(item.frame.loss for item in items),
+            float(np.mean(loss.total)) / loss.calls if loss else _sum(item.frame.loss for item in whole),
             loss is not None,
-            float(np.sum(tokens.total)) if tokens else _sum(item.frame.tokens for item in items),
+            float(np.sum(tokens.total)) if tokens else _sum(item.frame.tokens for item in whole),
             _sum(item.frame.seconds for item in items),
         )
 
@@ -60,6 +62,9 @@ class RankStep:
     @property
     def testimonies(self) -> list[Testimony]:
         return [item.frame.testimony for item in self.items if item.frame.testimony is not None]
+
+    def took(self, signal: str) -> bool:
+        return any(signal in item.frame.signals for item in self.items)
 
     @property
     def peak_memory(self) -> int | None:

@@ -79,7 +79,7 @@ def _vectors_of(
 
 def _joined(by_shard: dict[int, dict[int, Said]], is_whole: bool) -> Heard:
     shards = [distinct(by_rank) for _, by_rank in sorted(by_shard.items())]
-    needed = next(iter(next(iter(by_shard.values())).values())).shards
+    needed = max(said.shards for by_rank in by_shard.values() for said in by_rank.values())
     is_covered = len(by_shard) >= needed if needed else is_whole
     return Heard(
         [it for vectors, _ in shards for it in vectors], is_covered and all(agree for _, agree in shards)

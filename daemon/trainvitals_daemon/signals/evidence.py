@@ -23,7 +23,7 @@ def evidence_rows(
     ranks: Sequence[RankStep], index: TensorIndex, selection: Selection, was_rescaled: bool
 ) -> Iterator[Row]:
     """Gradients that were read only after the script had rescaled them are no evidence of before."""
-    heard = {rank.number for rank in ranks if any("evidence" in item.frame.signals for item in rank.items)}
+    heard = {rank.number for rank in ranks if rank.took("evidence")}
     if not heard:
         return
     missing = [rank for rank in range(ranks[0].items[0].identity.world_size) if rank not in heard]

@@ -15,7 +15,7 @@ def input_rows(ranks: Sequence[RankStep]) -> Iterator[Row]:
     said = [(rank, [fed for testimony in rank.testimonies for fed in testimony.fed]) for rank in ranks]
     if not any(fed for _, fed in said):
         return
-    heard = sum(any("evidence" in item.frame.signals for item in rank.items) for rank in ranks)
+    heard = sum(rank.took("evidence") for rank in ranks)
     try:
         terms = _samples(said) if heard == ranks[0].items[0].identity.world_size else None
     except ValueError:

@@ -1,6 +1,7 @@
 """What the rows of all the signals' tables have in common."""
 
 import math
+from typing import Any
 
 from trainvitals.protocol.catalogue import TABLES
 from trainvitals_daemon.merge.scalars import Row
@@ -16,9 +17,9 @@ def finished(table: str, labels: Row, figures: Row, known: bool) -> Row:
     return row | (figures if known else {"partial": figures})
 
 
-def best_known(row: Row, column: str) -> float | None:
+def best_known(row: Row, column: str) -> Any:
     """The whole job's figure, else that of the ranks heard."""
-    return (row["partial"] or row)[column]  # type: ignore[no-any-return]
+    return (row["partial"] or row)[column]
 
 
 def number(value: float) -> float | None:

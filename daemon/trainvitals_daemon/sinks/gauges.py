@@ -57,7 +57,9 @@ def _of_ranks(latest: MergedStep, periodic: MergedStep, most: int) -> Iterator[R
 
 def _all_series(latest: MergedStep, periodic: MergedStep) -> Iterator[tuple[str, _Series]]:
     if latest.tensors is not None:
-        yield "layer_grad_norm", _layer_norms(latest.tensors.of_signal("grad"))
+        # A rank that is missing may hold parameters, such as experts, that no other has named.
+        if not latest.row["missing_ranks"] or all(rank.place.uniform for rank in latest.ranks):
+            yield "layer_grad_norm", _layer_norms(latest.tensors.of_signal("grad"))
         yield "layer_activation_rms", _pooled(latest.tensors.of_signal("activation"), "rms", blocks_only=True)
     if periodic.tensors is not None:
         yield "residual_token_norm", _pooled(periodic.tensors.of_signal("residual"), "token_norm")

@@ -115,7 +115,7 @@ class Metrics(Collector):
         self.runs: dict[str, RunMetrics] = {}
         self.counts: Counter[str] = Counter()
         self.notifications: Callable[[], Mapping[tuple[str, Any], int]] = dict
-        self.rejected: dict[str, int] = dict.fromkeys((*get_args(Refusal), "over_limit", "internal_error"), 0)
+        self.rejected: dict[str, int] = dict.fromkeys((*get_args(Refusal), "internal_error"), 0)
 
     def drop_finished(self, now: float) -> None:
         for name, run in list(self.runs.items()):

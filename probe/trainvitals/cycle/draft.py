@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from trainvitals import notices
 from trainvitals.cycle.measurement import Forward, Measurement, Scaled
 from trainvitals.devices import Marker
 from trainvitals.kernels.reading import Reading
@@ -41,6 +42,10 @@ class LateRead(NamedTuple):
     witnesses: list[tuple[int, Scaled, Scaled]]
     reduced_by_hand: bool
     assembled_by_hand: bool
+
+
+# What forwards, backwards and the script's logging add to a draft, one after the other.
+_GROWING = ("measurements", "losses", "forwards", "logged", "sample_ids", "batches")
 
 
 @dataclass
@@ -78,6 +83,16 @@ class Draft:
 
     def pending(self) -> int:
         return len(self.logged) + len(self.sample_ids) + len(self.measurements) + len(self.losses)
+
+    def lengths(self) -> list[int]:
+        return [len(getattr(self, name)) for name in _GROWING]
+
+    def forget(self, starts: list[int], ends: list[int]) -> None:
+        """Whatever was added between two calls of `lengths`."""
+        for name, start, end in zip(_GROWING, starts, ends, strict=True):
+            items = getattr(self, name)
+            for key in list(items)[start:end] if isinstance(items, dict) else [slice(start, end)]:
+                del items[key]
 
     def micro_batch_numbers(self) -> dict[Forward | None, int]:
         """Each model's forwards are numbered in the order in which they ran."""
@@ -149,9 +164,8 @@ class Draft:
             for threshold, norm, shard, shards in self.clips
         ]
         frame.grad_divisor, frame.logged = self.grad_divisor, self._logged_totals()
-        frame.sample_ids = [item for ids in self.sample_ids for item in ids.value.tolist()][
-            : frames.MAX_SAMPLE_IDS
-        ]
+        samples = [item for ids in self.sample_ids for item in ids.value.tolist()][: frames.MAX_SAMPLE_IDS]
+        frame.sample_ids = [notices.encodable(it) if isinstance(it, str) else it for it in samples]
         frame.summands = [frames.Summand(*term[:3], _packed(term.result)) for term in self.terms]
         for entries, witnesses, *by_hand in self.late_reads:
             packed = [frames.Witness(entry, _packed(old), _packed(new)) for entry, old, new in witnesses]

@@ -13,7 +13,7 @@ from trainvitals.signals.logbook import Logbook
 if TYPE_CHECKING:
     from trainvitals.cycle.session import Session
 
-_MAX_PENDING = 4096
+_MAX_PENDING, _MAX_FORWARDS = 4096, 1 << 14
 _LATE_LOG_SECONDS = 0.2
 _MAX_LATE_POSTS = 16
 
@@ -29,6 +29,9 @@ class Journal:
         self._logbook = Logbook()
         self._last_marker: Marker | None = None
         self._ended_at, self._late_posts = math.inf, 0
+        # The draft's lengths: at the latest optimizer step, at the latest backward's end, and at the end of
+        # the latest backward whose gradients were then cleared.
+        self._at_step = self._at_backward = self._at_cleared = self.draft.lengths()
 
     def open(self) -> None:
         """Training work is about to run, so the step before it has ended."""
@@ -61,6 +64,20 @@ class Journal:
             self._late_posts += 1
             self.send()
 
+    def after_backward(self) -> None:
+        self._at_backward = self.draft.lengths()
+
+    def gradients_cleared(self) -> None:
+        self._at_cleared = self._at_backward
+
+    def has_cleared(self) -> bool:
+        return self._at_cleared is not self._at_step
+
+    def settle_cleared(self, was_thrown_away: bool) -> None:
+        if was_thrown_away:
+            self.draft.forget(self._at_step, self._at_cleared)
+        self._count_from_here()
+
     def seal(self) -> None:
         """An optimizer has stepped, or the script has given the step up."""
         draft = self.draft
@@ -70,10 +87,12 @@ class Journal:
         draft.ended_at, draft.lead, self._last_marker = time.time(), self._counter.lead, marker
         self._ended_at, self._late_posts = time.monotonic(), 0
         self.running = self.has_backward = False
+        self._count_from_here()
 
     def send(self) -> None:
         if self.draft.step is not None:
             draft, self.draft = self.draft, Draft()
+            self._count_from_here()
             self._post(draft)
 
     def close(self) -> None:
@@ -81,6 +100,9 @@ class Journal:
             self._send_early(logs_only=True)
         else:
             self.send()
+
+    def _count_from_here(self) -> None:
+        self._at_step = self._at_backward = self._at_cleared = self.draft.lengths()
 
     def _time(self, marker: Marker) -> None:
         session = self._session
@@ -94,9 +116,13 @@ class Journal:
         draft = self.draft
         early = Draft(self._counter.candidates()[0] if draft.step is None else draft.step)
         early.forwards = dict.fromkeys(draft.forwards)
-        for name in ("logged", "sample_ids", *(() if logs_only else ("losses", "measurements"))):
+        # An optimizer may never step at all.
+        if len(draft.forwards) > _MAX_FORWARDS:
+            early.forwards, draft.forwards = draft.forwards, {}
+        for name in ("logged", "sample_ids", *(() if logs_only else ("losses", "measurements", "batches"))):
             setattr(early, name, getattr(draft, name))
             setattr(draft, name, [])
+        self._count_from_here()
         # Logging alone does not make a process a rank.
         if self._counter.latest is not None or self.has_backward:
             self._post(early)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from msgspec import structs
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -17,6 +18,7 @@ from trainvitals.layouts.holding import Holding
 from trainvitals.layouts.survey import Declared, Survey, survey, synchronises
 from trainvitals.layouts.world import rank_and_world_size
 from trainvitals.protocol.frames import Place
+from trainvitals.signals.nested import tensors_in
 from trainvitals.structure.search import find_roots, parameter_ids
 from trainvitals.structure.sites import Site, mark_out
 from trainvitals.structure.tree import plain_tree
@@ -91,6 +93,13 @@ class Registry:
             if not trainee.nested
         ):
             self.refresh()
+
+    def follow(self, losses: object) -> None:
+        """Parameters may be offloaded, or have been moved since the survey."""
+        for loss in tensors_in(losses) if self.device.type == "cpu" else ():
+            if not (loss.is_cpu or private.is_fake(loss)):
+                devices.meet(loss.device)
+                self.device, self.place = loss.device, structs.replace(self.place, device=str(loss.device))
 
     def frozen(self) -> list[Holding]:
         """The models' parameters that no optimizer has."""

@@ -1,7 +1,8 @@
 """Follows the training loop from event to event, and says what is measured when."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import ExitStack
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,6 +26,7 @@ from trainvitals.protocol.settings import Settings
 from trainvitals.signals import readouts
 from trainvitals.signals.gradients import add_gradients
 from trainvitals.signals.meter import Meter
+from trainvitals.signals.nested import tensors_in
 from trainvitals.transport.sender import Sender
 
 PART = "step cycle"
@@ -51,6 +53,8 @@ class Session:
         # The step in which a clipper ran, until an optimizer step or another backward follows.
         self._clipped_in: int | None = None
         self._scale_is_spent = False
+        # One of these may have its backward only after another's optimizer step.
+        self._scaled_losses: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._stepping: Stepping | None = None
         self.thread = TrainingThread()
 
@@ -71,10 +75,9 @@ class Session:
     def backward_trains(self) -> bool:
         return self._in_backward and not self.muted
 
-    def enter_audit(self) -> Any:
-        """For a backward that is about to run. The caller must leave the mode, if there is one."""
-        is_outermost = self.backward_trains() and not private.in_backward()
-        return self.panel.audit.enter() if is_outermost else None
+    def enter_audit(self, roots: object) -> ExitStack | None:
+        """For a backward that is about to run. The caller must close what this returns."""
+        return self.panel.audit.enter_backward(roots) if self.backward_trains() else None
 
     def is_first_of_its_stage(self) -> bool:
         """Or may be: a pipeline's ranks do not know which of them share a stage."""
@@ -96,9 +99,10 @@ class Session:
             self.journal.log(values)
 
     @guarded(PART)
-    def scaled(self, scale: Tensor | float) -> None:
+    def scaled(self, scale: Tensor | float, losses: object = None) -> None:
         if self.follows_thread():
             self.loss_scale, self._scale_is_spent = snapshot(scale), False
+            self._scaled_losses.update((id(loss), loss) for loss in tensors_in(losses))
 
     @guarded(PART)
     def unscaled(self, optimizer: Optimizer) -> None:
@@ -119,10 +123,13 @@ class Session:
             cleared = [self.panel.gradients.before_backward(trainee) for trainee in self.roster.active()]
             if self._clipped_in is not None and all(cleared):
                 self._end_abandoned(self._clipped_in)
+            elif cleared and all(cleared):
+                self.journal.gradients_cleared()
         self.begin("backward")
         self.journal.has_backward, self._clipped_in = True, None
-        if self._scale_is_spent:
+        if self._scale_is_spent and not any(id(root) in self._scaled_losses for root in tensors_in(roots)):
             self.loss_scale = None
+        self.registry.follow(roots)
         readouts.add_losses(self.journal.current(), roots, seeds, self.loss_scale)
         self.passes.before_backward()
         if "evidence" in self.panel.signals:
@@ -138,6 +145,7 @@ class Session:
     def after_backward(self, succeeded: bool) -> None:
         self._in_backward = False
         self.progress.leave(succeeded)
+        self.journal.after_backward()
         # The device now has the most work queued, so finishing an earlier frame costs it least.
         self.sender.poll()
         synchronised = self.registry.synchronises()
@@ -161,6 +169,7 @@ class Session:
         already_read = self.muted or (self._stepping is not None and self._stepping.gradients_read)
         if self.panel.gradients and not already_read and self.follows_thread():
             self._resume()
+            self._settle_cleared()
             for trainee in self.roster.active():
                 self.panel.gradients.before_clip(trainee, self.scale_on(trainee))
 
@@ -205,6 +214,12 @@ class Session:
         if not has_closure:
             self._read_gradients(self._stepping)
         return True
+
+    @guarded(PART)
+    def before_new_closure(self, optimizer: Optimizer) -> None:
+        """An optimizer that raises reports no end of its step. Its next closure shows that there was one."""
+        if self.muted and self._stepping and optimizer in self._stepping.optimizers and self.follows_thread():
+            self.abandon_step()
 
     @guarded(PART)
     def after_closure(self) -> None:
@@ -270,11 +285,17 @@ class Session:
 
     def _read_gradients(self, stepping: Stepping) -> None:
         stepping.gradients_read, stepping.in_closure = True, False
+        self._settle_cleared()
         if self.panel.gradients:
             stepping.gradients = self.panel.gradients.before_step(
                 stepping.trainee, self.scale_on(stepping.trainee)
             )
         self.panel.before_step(stepping)
+
+    def _settle_cleared(self) -> None:
+        """Cleared gradients were thrown away, unless the script has mixed them into the last ones."""
+        if self.journal.has_cleared() and (gradients := self.panel.gradients):
+            self.journal.settle_cleared(all(map(gradients.is_as_backward_left_it, self.roster.active())))
 
     def _resume(self) -> None:
         """Another optimizer of the same step carries on with the same draft."""

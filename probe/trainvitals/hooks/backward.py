@@ -16,12 +16,12 @@ def install() -> None:
     @functools.wraps(original)
     def audited(*args: Any, **kwargs: Any) -> Any:
         is_watched = not private.is_compiling() and trainvitals._calls is not None
-        mode = state.session.enter_audit() if is_watched else None
+        audit = state.session.enter_audit(args[0] if args else kwargs.get("tensors")) if is_watched else None
         try:
             return original(*args, **kwargs)
         finally:
-            if mode is not None:
-                mode.__exit__(None, None, None)
+            if audit is not None:
+                audit.close()
 
     private.never_compile(audited, or_callees=False)
     patches.replace(torch.autograd, "backward", audited)

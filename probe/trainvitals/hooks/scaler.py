@@ -33,9 +33,9 @@ def _patch(scaler: type) -> None:
         patches.surround(scaler, name, PART, *hooks[name])
 
 
-def _scaled(_: None, _result: object, scaler: Any, *_args: Any, **_kwargs: Any) -> None:
+def _scaled(_: None, result: object, scaler: Any, *_args: Any, **_kwargs: Any) -> None:
     if (scale := private.loss_scale(scaler)) is not None:
-        state.session.scaled(scale)
+        state.session.scaled(scale, result)
 
 
 def _unscaled(_: None, result: object, scaler: Any, optimizer: Optimizer) -> None:

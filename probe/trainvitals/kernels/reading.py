@@ -38,6 +38,13 @@ class Reading:
         """Of a snapshot of one number: that number, wherever it now is."""
         return self.on_device[0][0] if self.on_device else float(self.value[0])
 
+    def operand_beside(self, tensor: Tensor) -> Tensor | float | None:
+        """None if only waiting for a device could bring it there."""
+        number = self.operand()
+        if not isinstance(number, Tensor) or number.device == tensor.device:
+            return number
+        return None if tensor.is_cpu else number.to(tensor.device, non_blocking=True)
+
     def joined(self, others: list["Reading"], combine: Callable[..., Array]) -> "Reading":
         """A reading of `combine(own value, *other values)`. They may not be sent themselves."""
         parts = [self, *others]

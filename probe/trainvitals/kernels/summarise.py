@@ -146,6 +146,15 @@ def real_values(tensor: Tensor | None) -> Tensor | None:
     return local.detach() if local is not None and is_real(local) else None
 
 
+def with_scales(
+    tensors: Sequence[Tensor | None], scale: Reading | None
+) -> dict[int, tuple[Tensor, Tensor | float]]:
+    """By position: the real values, and the loss scale where an operation on them can use it."""
+    readable = ((at, it) for at, it in enumerate(map(real_values, tensors)) if it is not None)
+    scaled = ((at, it, scale.operand_beside(it) if scale else 1.0) for at, it in readable)
+    return {at: (values, factor) for at, values, factor in scaled if factor is not None}
+
+
 def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and not tensor.is_sparse and _dense_values(tensor)[0] is not None
 

@@ -96,6 +96,10 @@ class Identity(Struct, frozen=True):
     # The daemon puts in what the kernel says, unless the rank has shown a key.
     uid: Annotated[int, Meta(ge=-1, lt=1 << 32)] = -1
 
+    def __post_init__(self) -> None:
+        if self.rank >= self.world_size:
+            raise ValueError("a rank outside its world")
+
 
 class Place(Struct, frozen=True):
     """A rank's place in the parallel layout."""
@@ -327,8 +331,6 @@ def decode(data: bytes | memoryview) -> Message:
     message = decode_with(_messages, data, MAX_FRAME_BYTES)
     if isinstance(message, StepFrame):
         check_arrays(message)
-    if isinstance(message, Greeting) and message.identity.rank >= message.identity.world_size:
-        raise FrameError("malformed", "a rank outside its world")
     return message
 
 
@@ -364,18 +366,6 @@ def floats(packed: bytes) -> summary.Floats:
 
 def pack_floats(values: summary.Floats) -> bytes:
     return values.astype("<f8", copy=False).tobytes()
-
-
-def entries_needed(frame: StepFrame) -> int:
-    """How long a manifest must be to explain this frame."""
-    ids = [
-        int(np.frombuffer(packed, "<u4").max()) if packed else -1
-        for packed in (frame.entries, frame.fingerprinted)
-    ]
-    ids += [summand.entry for summand in frame.summands]
-    ids += [vector.entry for vector in frame.vectors]
-    ids += [witness.entry for read in frame.late_reads for witness in read.witnesses]
-    return 1 + max(ids)
 
 
 def check_arrays(frame: StepFrame) -> None:

@@ -5,6 +5,7 @@ Entering and leaving the mode is not `guarded`, since that sets all modes aside 
 
 import functools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -22,6 +23,7 @@ from trainvitals.kernels.summarise import is_readable
 from trainvitals.layouts import dtensor
 from trainvitals.protocol.proofs import Audited
 from trainvitals.signals.collector import Collector
+from trainvitals.signals.nested import nodes_behind
 from trainvitals.structure.sites import Role, Site
 from trainvitals.transport.manifest import fit_name
 
@@ -35,6 +37,8 @@ _MAX_ELEMENTS = 1 << 27
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 # Their results, or the arguments that they overwrite, may be whatever the memory held.
 _UNINITIALISED = ("empty", "resize", "set_", "record_stream")
+# Under any dispatch mode torch works these gradients out in another way, which rounds differently.
+_OTHER_FORMULA = ("ProdBackward", "CumprodBackward", "MaskedFillBackward1")
 _COMPILED = "`audit` is off in a process that uses torch.compile, whose code it would replace."
 
 
@@ -68,7 +72,34 @@ class Audit(Collector):
         for site in (site for site in sites if site.role is not Role.INNER):
             site.watch(self._entered, self._left)
 
-    def enter(self) -> TorchDispatchMode | None:
+    def enter_backward(self, roots: object) -> ExitStack | None:
+        if not self._is_on:
+            return None
+        stack = ExitStack()
+        self._spare_nodes(roots, stack)
+        # A reentrant checkpoint's backward is under the outer one's mode.
+        if not private.in_backward() and (mode := self._enter()):
+            stack.push(mode)
+        return stack
+
+    @guarded(SIGNAL)
+    def _spare_nodes(self, roots: object, stack: ExitStack) -> None:
+        for node in nodes_behind(roots):
+            if node.name().startswith(_OTHER_FORMULA):
+                aside: list[Any] = []
+                stack.enter_context(
+                    node.register_prehook(functools.partial(self._set_aside, node.name(), aside))
+                )
+                stack.enter_context(node.register_hook(functools.partial(_put_back, aside)))
+
+    def _set_aside(self, name: str, aside: list[Any], *_gradients: Any) -> None:
+        if isinstance(private.current_dispatch_mode(), _Mode):
+            aside.append(private.pop_dispatch_mode())
+            audited = self._operators.setdefault(("backward", name), Audited("backward", name))
+            audited.calls += 1
+            _skipped(audited, "watching it would change its result")
+
+    def _enter(self) -> TorchDispatchMode | None:
         """The caller must leave what this returns."""
         if not self._is_on or SIGNAL in notices.failed_parts or private.is_tracing():
             return None
@@ -80,7 +111,7 @@ class Audit(Collector):
 
     def _entered(self, call: Call) -> None:
         if call.site is call.visit.site and not call.cycle:
-            call.visit.kept[SIGNAL, call.cycle] = self.enter()
+            call.visit.kept[SIGNAL, call.cycle] = self._enter()
 
     def _left(self, call: Call) -> None:
         if call.site is call.visit.site and (mode := call.visit.kept.pop((SIGNAL, call.cycle), None)):
@@ -140,7 +171,12 @@ class Audit(Collector):
             notices.say(f"audit of step {draft.step}: {counts}; {verdict}")
 
 
-for _watcher in (Audit._entered, Audit._left):
+def _put_back(aside: list[Any], *_gradients: Any) -> None:
+    if aside:
+        private.push_dispatch_mode(aside.pop())
+
+
+for _watcher in (Audit._entered, Audit._left, Audit._set_aside, _put_back):
     private.never_compile(_watcher, or_callees=True)
 
 

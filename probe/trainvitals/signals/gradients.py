@@ -34,6 +34,8 @@ class _Progress:
     clipped_steps: int = 0
     was_cleared: bool = False
     had_gradient: Holding | None = None
+    # Once gradients were cleared: that one's memory and version, as the latest backward left them.
+    left: tuple[int, int] | None = None
     backwards: int = 0
     at_clipper: bool = False
     taken: Taken | None = None
@@ -65,6 +67,7 @@ class Gradients:
         progress.at_clipper, progress.taken, progress.witnesses = False, None, []
         with_gradient = (held for held in reversed(trainee.holdings) if held.current_gradient() is not None)
         progress.had_gradient = next(with_gradient, None)
+        progress.left = _contents(progress.had_gradient) if progress.was_cleared else None
         # Some scripts call the clipper only now and then, for the norm that it returns.
         if progress.clipped_steps > 1:
             return
@@ -78,6 +81,15 @@ class Gradients:
             progress.witnesses = [(holding, Scaled(_sample(holding), scale)) for holding in chosen]
 
     @guarded("grad")
+    def is_as_backward_left_it(self, trainee: Trainee) -> bool:
+        progress = self._of(trainee)
+        left, now = progress.left, _contents(progress.had_gradient)
+        # Unscaling writes to it.
+        return (
+            left is not None and now is not None and (left[0] == now[0] if trainee.unscaled else left == now)
+        )
+
+    @guarded("grad")
     def before_clip(self, trainee: Trainee, scale: Reading | None) -> None:
         progress = self._of(trainee)
         if not progress.at_clipper:
@@ -87,7 +99,10 @@ class Gradients:
     def before_step(self, trainee: Trainee, scale: Reading | None) -> tuple[Taken, LateRead | None]:
         progress = self._of(trainee)
         clipped_steps = progress.clipped_steps + 1 if progress.at_clipper else 0
-        self._progress[trainee] = _Progress(max(progress.backwards, 1), clipped_steps)
+        # If the optimizer raises, the next backward must still see whether the gradients were cleared.
+        self._progress[trainee] = _Progress(
+            max(progress.backwards, 1), clipped_steps, had_gradient=progress.had_gradient
+        )
         if progress.taken is not None:
             return progress.taken, None
         taken = self._take(trainee, scale)
@@ -116,6 +131,13 @@ def add_gradients(draft: Draft, taken: Taken, late_read: LateRead | None) -> Non
     taken.add_to(draft)
     if late_read is not None:
         draft.late_reads.append(late_read)
+
+
+def _contents(holding: Holding | None) -> tuple[int, int] | None:
+    gradient = holding.current_gradient() if holding else None
+    if gradient is None or gradient.is_sparse:
+        return None
+    return private.contents(dtensor.local(gradient))
 
 
 def _sample(holding: Holding) -> Reading:

@@ -11,7 +11,7 @@ from trainvitals.cycle.trainee import Stepping
 from trainvitals.kernels.counting import histogram
 from trainvitals.kernels.pieces import at_least_single, pieces
 from trainvitals.kernels.reading import Reading, fetched
-from trainvitals.kernels.summarise import real_values
+from trainvitals.kernels.summarise import with_scales
 from trainvitals.protocol.catalogue.signals import ADAM_QUOTIENTS, HISTOGRAM_PREFIX
 from trainvitals.protocol.selection import Bins
 from trainvitals.signals.collector import Collector
@@ -29,12 +29,10 @@ def of_tensors(
     scale: Reading | None,
 ) -> tuple[Vectors]:
     """For tensors that another signal is reading under `entries`."""
-    readable = [
-        (entry, it) for entry, it in zip(entries, map(real_values, tensors), strict=True) if it is not None
-    ]
+    readable = with_scales(tensors, scale)
     signal = HISTOGRAM_PREFIX + bins.signal
-    own = [manifest.id_of(manifest.entries[entry]._replace(signal=signal)) for entry, _ in readable]
-    counts = [histogram([tensor], bins, scale.operand() if scale else 1.0) for _, tensor in readable]
+    own = [manifest.id_of(manifest.entries[entries[at]]._replace(signal=signal)) for at in readable]
+    counts = [histogram([tensor], bins, factor) for tensor, factor in readable.values()]
     return (Vectors(own, fetched(counts), summed=bins.signal.startswith(("activation", "residual"))),)
 
 

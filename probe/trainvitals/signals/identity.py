@@ -1,6 +1,7 @@
 """Part of `evidence`: a digest of each sample that the model and the loss were given."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainvitals import notices
+from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.draft import Draft
 from trainvitals.cycle.passes import Call, Visit
@@ -23,7 +24,7 @@ from trainvitals.protocol.digests import Words
 from trainvitals.protocol.proofs import Fed
 from trainvitals.protocol.selection import matches
 from trainvitals.signals.collector import Collector
-from trainvitals.signals.nested import tensors_in
+from trainvitals.signals.nested import nodes_behind, tensors_in
 from trainvitals.structure.sites import Role, Site
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Identity(Collector):
         self._found: dict[Visit, _Batch] = {}
         # From the public call. They take the place of what is found.
         self._given: list[_Batch] = []
-        self._is_half = False
+        self._is_half = self._lacks_targets = False
 
     def arrange(self, sites: Sequence[Site]) -> None:
         for site in (site for site in sites if site.role is not Role.INNER):
@@ -93,22 +94,16 @@ class Identity(Collector):
     @guarded(PART)
     def before_backward(self, roots: object) -> None:
         """torch's losses save their targets in the graph, between the loss and the model's outputs."""
-        pending = [tensor.grad_fn for tensor in tensors_in(roots)] if self._found else []
-        seen: set[Any] = set()
-        targets, visits = [], []
-        while pending and len(seen) < _MAX_NODES:
-            node: Any = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            if PART in node.metadata:
-                visits.append(node.metadata[PART])
-                continue
-            if hasattr(type(node), "_saved_target") and not (target := node._saved_target).requires_grad:
-                targets.append(target)
-            pending += (following for following, _ in node.next_functions)
+        behind = nodes_behind(roots, ends=lambda node: PART in node.metadata)
+        nodes = list(itertools.islice(behind, _MAX_NODES)) if self._found else []
+        visits = [node.metadata[PART] for node in nodes if PART in node.metadata]
+        targets = [
+            private.saved_target(it) for it in nodes if PART not in it.metadata and private.has_target(it)
+        ]
+        self._lacks_targets |= any(target is None for target in targets)
         if len(set(visits)) == 1 and (batch := self._found.get(visits[0])):
-            for number, target in enumerate(map(dtensor.local, targets)):
+            given = (dtensor.local(it) for it in targets if it is not None and not it.requires_grad)
+            for number, target in enumerate(given):
                 # A loss is often given the samples' tokens end to end.
                 rows = target.reshape(batch.samples, -1) if target.numel() % batch.samples == 0 else target
                 batch.fields[f"target {number}"] = _rows(rows, batch.samples, None), None
@@ -123,9 +118,14 @@ class Identity(Collector):
         if not self._given and len({key[0] for key in found if key}) > 1:
             notices.note("the inputs of several models have no identity; give them to trainvitals.inputs.")
             batches = []
+        if not self._given and self._lacks_targets:
+            notices.note(
+                "the loss's targets cannot be read without harm; give the batch to trainvitals.inputs."
+            )
+            batches = []
         self._is_half |= any((held.model or held).tensor.dtype in _HALF for held in stepping.trainee.holdings)
         draft.testimony.fed += (it for number, batch in batches for it in self._fed(number, batch))
-        self._found, self._given = {}, []
+        self._found, self._given, self._lacks_targets = {}, [], False
 
     def _fed(self, number: int, batch: _Batch) -> Iterator[Fed]:
         place, rank, split = self.session.registry.place, rank_and_world_size()[0], batch.split

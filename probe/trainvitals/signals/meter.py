@@ -12,7 +12,7 @@ from trainvitals.cycle.measurement import Measurement, Scaled, Vectors
 from trainvitals.cycle.trainee import Trainee
 from trainvitals.kernels import counting
 from trainvitals.kernels.reading import Array, Reading, fetched, snapshot
-from trainvitals.kernels.summarise import Summariser, real_values
+from trainvitals.kernels.summarise import Summariser, with_scales
 from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.protocol import summary
@@ -71,15 +71,16 @@ class Meter:
     def _with_near_zeros(
         self, reading: Reading, tensors: Sequence[Tensor | None], scale: Reading | None
     ) -> Reading:
-        threshold = self._zero_threshold * (scale.operand() if scale else 1.0)
-        readable = {row: it for row, it in enumerate(map(real_values, tensors)) if it is not None}
+        readable = with_scales(tensors, scale)
 
         def combine(records: Array, counts: Array) -> Array:
             records[:, summary.ZEROS] = np.nan
             records[list(readable), summary.ZEROS] = counts
             return records
 
-        counts = [counting.near_zero(tensor, threshold) for tensor in readable.values()]
+        counts = [
+            counting.near_zero(tensor, self._zero_threshold * factor) for tensor, factor in readable.values()
+        ]
         return reading.joined([fetched(counts)], combine)
 
     def take(

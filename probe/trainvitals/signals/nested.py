@@ -1,8 +1,8 @@
-"""Finds tensors inside a module's inputs and outputs."""
+"""Finds tensors inside a module's inputs and outputs, and the graph behind them."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,16 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
             items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
         for item in itertools.islice(items, _MAX_ITEMS):
             yield from tensors_in(item, depth + 1)
+
+
+def nodes_behind(roots: object, ends: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Of the autograd graph, each once. What lies only behind a node that `ends` is left out."""
+    pending, seen = [tensor.grad_fn for tensor in tensors_in(roots)], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += () if ends(node) else (following for following, _ in node.next_functions)
 
 
 def first_float(output: object, at_least: int = 0) -> Tensor | None:

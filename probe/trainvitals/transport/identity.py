@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainvitals import private
+from trainvitals import notices, private
 from trainvitals.layouts.world import rank_and_world_size
 from trainvitals.protocol.frames import Identity, StepSource
 from trainvitals.protocol.process import look_at
@@ -36,7 +36,7 @@ def identify(settings: Settings, step_source: StepSource, rollbacks: int) -> Ide
     return Identity(
         launch=hashlib.sha256(launch.encode()).hexdigest()[:16],
         rollbacks=rollbacks,
-        run=(name or script)[:200],
+        run=notices.encodable(name or script)[:200],
         named=bool(name),
         rank=rank,
         world_size=world_size,

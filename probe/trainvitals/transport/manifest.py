@@ -25,6 +25,7 @@ class Manifest:
 
 def fit_name(name: str) -> str:
     """Long names keep both ends, where they usually differ."""
+    name = notices.encodable(name)
     if len(name) <= MAX_NAME_LENGTH:
         return name
     notices.note(f"names are cut to {MAX_NAME_LENGTH} characters.")
