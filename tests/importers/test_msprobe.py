@@ -75,6 +75,16 @@ def test_what_lacks_a_rank_is_partial(copied):
     assert set(open_source(copied[0].parent).frame("partial_tensors")["step"]) == {40}
 
 
+def test_an_input_without_a_gradient_is_no_row(copied):
+    for folder in copied:
+        path = folder / "actv_grad_0-24.csv"
+        blanks = ["nan"] * (path.read_text().splitlines()[0].count(",") - 3)
+        with path.open("a") as file:
+            file.write(",".join(["0", "embed.input", "24", "0", *blanks]) + "\n")
+    log = open_source(copied[0].parent)
+    assert "embed" not in log.frame("tensors")["name"]
+
+
 def test_two_launches_and_single_files_are_explained(copied):
     with pytest.raises(UserError, match="give the folder"):
         open_source(copied[0] / "actv_0-24.csv")

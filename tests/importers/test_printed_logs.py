@@ -57,12 +57,16 @@ def test_throughput_needs_a_known_sequence_length(read, cells, more, expected):
         (line(2, norm="inf"), (2.5, float("inf"), False)),
         (line(11, skipped=3), (2.5, 1, False)),
         (line(11, norm=None, skipped=3), (2.5, None, True)),
-        (line(2)[:118], (None, None, None)),
     ],
-    ids=["nan", "skip", "skip as 0", "skip on nan", "inf", "earlier skips", "last skipped", "torn"],
+    ids=["nan", "skip", "skip as 0", "skip on nan", "inf", "earlier skips", "last skipped"],
 )
 def test_skipped_and_nan_iterations(read, cells, second, expected):
     assert cells(read(line(1) + second), "loss", "grad_norm", "skipped")[1] == expected
+
+
+def test_a_torn_iteration_is_left_out_and_told(read, cells):
+    log = read(line(1) + line(2)[:118])
+    assert (cells(log, "step"), "cut off" in log.notes[0]) == ([1], True)
 
 
 def test_a_garbled_loss_is_unknown_and_told(read, cells):

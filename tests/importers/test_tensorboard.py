@@ -60,9 +60,10 @@ def test_add_scalars_is_read_and_other_summaries_are_not(tmp_path, cells):
     assert cells(open_source(tmp_path), "step", "loss", "val_loss") == [(1, 2, 3)]
 
 
-def test_a_folder_for_each_split(tmp_path, cells):
-    write(tmp_path / "train", [("loss", 2, 1)])
-    write(tmp_path / "validation", [("loss", 3, 1)])
+@pytest.mark.parametrize("tag", ["loss", "epoch_loss"])
+def test_a_folder_for_each_split(tmp_path, cells, tag):
+    write(tmp_path / "train", [(tag, 2, 1)])
+    write(tmp_path / "validation", [(tag, 3, 1)])
     assert cells(open_source(tmp_path), "loss", "val_loss") == [(2, 3)]
 
 

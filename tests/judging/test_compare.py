@@ -1,14 +1,19 @@
 """Real runs against each other."""
 
 import json
+import re
+import shutil
 
 import pytest
 
 from tests.jobs.porting import AT, VICTIM
 from tests.judging.conftest import EVIDENCE
+from tests.support.archives import append
 from tests.support.processes import trainvitals
+from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.judging.compare import compare
 from trainvitals_daemon.judging.presets import Preset
+from trainvitals_daemon.judging.verify import verify
 
 wide = pytest.mark.wide
 
@@ -87,6 +92,39 @@ def test_a_fault_is_found_at_its_first_step_and_stage(port, alone, fault, verdic
     comparison = judged(alone, port("by_hand", 2, fault=fault))
     assert (comparison.verdict, comparison.first.step, comparison.first.stage) == (verdict, AT, stage)
     assert name in (..., comparison.first.name)
+
+
+def test_a_second_launch_is_not_mixed_with_the_first(port, alone, tmp_path):
+    folder = shutil.copytree(port("by_hand", 2, fault="bit").run.folder, tmp_path / "again")
+    assert compare(alone.run, Run(folder), Preset.different_layout).verdict == "different"
+    later = port(settings={"SIGNALS": "default"}, steps=(1, 2)).run.folder
+    for path in later.glob("nodes/**/0001-*"):
+        text = re.sub(r'(?m)^(\{"attempt":)?1,', r"\g<1>2,", path.read_text())
+        (folder / path.relative_to(later)).with_name(path.name.replace("0001-", "0002-", 1)).write_text(text)
+
+    comparison = compare(alone.run, Run(folder), Preset.different_layout)
+    assert (comparison.verdict, comparison.steps) == ("same", (1, 2))
+    assert not {"inputs", "evidence"} & set(comparison.compared)
+    assert verify(Run(folder), None, 0.01).verdict == "pass"
+
+
+def test_one_element_that_adam_steps_the_other_way_is_no_departure(tmp_path):
+    def run(name, mean, rms=1.0):
+        row = {
+            "step": 1,
+            "signal": "update",
+            "name": "bias",
+            "count": 16,
+            "nonfinite": 0,
+            "rms": rms,
+            "mean": mean,
+        }
+        return Run(append(tmp_path / name, steps=[{"step": 1, "loss": 1}], tensors=[row]))
+
+    ours, others = run("a", 0.25), (run("b", 0.125), run("c", -0.5), run("d", 0.25, 1.2))
+    verdicts = [compare(ours, other, Preset.different_layout).verdict for other in others]
+    assert verdicts == ["same", "different", "different"]
+    assert compare(ours, others[0], Preset.exact).verdict == "different"
 
 
 def test_statistics_alone_find_a_wrong_division(port, alone):

@@ -4,8 +4,9 @@ import sys
 import pandas as pd
 import pytest
 
+from tests.support import archives
 from tests.support.processes import ROOT, trainvitals
-from trainvitals_daemon.archive.format import CSV_TABLES, json_line, schema
+from trainvitals_daemon.archive.format import CSV_TABLES
 
 
 @pytest.fixture(scope="session")
@@ -42,29 +43,7 @@ def stored():
 
 @pytest.fixture(scope="session")
 def append():
-    """Adds rows to a run's tables, as a daemon would."""
-
-    def append(folder, node="node", attempt=1, segment=1, name=None, **tables):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / "run.json").exists():
-            (folder / "run.json").write_text(json.dumps({"format": 1, "run": name or folder.name}))
-        for table, rows in tables.items():
-            rows = [{"attempt": attempt, "revision": 0} | row for row in rows]
-            path = folder / "nodes" / node / table / f"{attempt:04}-{segment:06}.jsonl"
-            if table in CSV_TABLES:
-                path = (path.parent / rows[0]["signal"] / path.name).with_suffix(".csv")
-                frame = pd.DataFrame(
-                    [{"sampled_fraction": 1} | row for row in rows], columns=list(schema(table))
-                )
-                data = frame.to_csv(index=False, header=not path.exists()).encode()
-            else:
-                data = b"".join(map(json_line, rows))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.write(data)
-        return folder
-
-    return append
+    return archives.append
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ def test_in_a_terminal_beside_a_running_job(daemon, folder):
         shows(r"(?s)first \(live\) +2 +1\.25.*3 backward")
         tmux("send-keys", "Down")
         shows("CRITICAL nonfinite at step 1")
-        tmux("send-keys", "q")
+        tmux("send-keys", "Up", "q")
         shows("status 0\n icanon")
     finally:
         tmux("kill-server")

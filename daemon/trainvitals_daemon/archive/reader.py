@@ -1,6 +1,7 @@
 """The one reader: a run folder, live or finished, as tables with each row's latest revision."""
 
 import copy
+import logging
 import math
 import re
 import statistics
@@ -19,7 +20,9 @@ from trainvitals_daemon.archive.format import Segment
 from trainvitals_daemon.archive.parsing import LINE, decode_row, read_segment, whole_lines
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.merge.scalars import Row
+from trainvitals_daemon.text import printable
 
+_log = logging.getLogger(__name__)
 ALL_STEPS = range(-(1 << 62), 1 << 62)
 _LAST_ROWS = 5
 _RECENT_BYTES = 2 << 20
@@ -34,6 +37,7 @@ class Run:
     # Told the table and, if known, the first step of each file that is read.
     on_segment: Callable[[str, int | None], None] | None = None
     _last_bytes: int | None = None
+    _kept_rows: pl.Expr | None = None
 
     def __init__(self, folder: Path, all_attempts: bool = False) -> None:
         """Unless `all_attempts`, steps that a later attempt ran again are hidden."""
@@ -57,6 +61,19 @@ class Run:
         """Undoes `between`."""
         part = copy.copy(self)
         part.span = ALL_STEPS
+        return part
+
+    def latest_course(self) -> Self:
+        """Without what earlier attempts did from the step at which a later one began."""
+        steps = self.whole().frame("steps", columns=())
+        starts = steps.group_by("attempt").agg(pl.min("step")).sort("attempt").rows()
+        given_up = [(pl.col("attempt") < attempt) & (pl.col("step") >= start) for attempt, start in starts]
+        part = copy.copy(self)
+        if len(starts) > 1:
+            part._kept_rows = ~pl.any_horizontal(given_up)
+            if count := len(steps) - len(steps.filter(part._kept_rows)):
+                words = "%s: attempt %d began at step %d, so %d steps of earlier attempts are left out"
+                _log.warning(words, printable(self.name), *starts[-1], count)
         return part
 
     def recent(self) -> Self:
@@ -86,6 +103,8 @@ class Run:
         for chunk in self._visible(table, signals, kept):
             if signals and "signal" in chunk and table not in format.CSV_TABLES:
                 chunk = chunk.filter(pl.col("signal").is_in(signals))
+            if self._kept_rows is not None:
+                chunk = chunk.filter(self._kept_rows)
             if len(chunk):
                 yield chunk.drop(pl.selectors.by_name(set(chunk.columns) - kept)) if kept else chunk
 

@@ -90,6 +90,8 @@ def export(
         Format.expert_freq: layouts.as_expert_freq,
     }[format]
     run, standard_output = open_run(source, steps, all_attempts), sys.stdout.buffer
+    if steps and not any(len(chunk) for chunk in run.chunks("steps", columns=())):
+        raise UserError(f"{run.name} has no steps in that range")
     with progress([run], spinner=output is not None):
         pieces = write(run, table.value)
         # A source that cannot be read must not cost the user an existing file.

@@ -10,7 +10,13 @@ from trainvitals_daemon.errors import UserError
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them in the package, and a checkout at its top.
 _HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
-_SHIPPED = ("deploy/*/**/*", "grafana/dashboards/*.json", "grafana/provisioning/**/*", "docs/*.md")
+_SHIPPED = (
+    "deploy/*/**/*",
+    "grafana/dashboards/*.json",
+    "grafana/provisioning/**/*",
+    "docs/*.md",
+    "docs/images/*",
+)
 # What work in a checkout leaves among them.
 _STRAYS = {"keys", "__pycache__", ".env"}
 _RUNBOOK_LINK = b'runbook_url: "docs/'

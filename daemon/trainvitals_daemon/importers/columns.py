@@ -23,15 +23,16 @@ _PATTERNS = {
         "loss",
         "(?:lm_loss_training_)?lm_loss|loss_metrics_global_avg_loss",
         "train(?:ing)?_?loss(?:_step)?|loss_train(?:ing)?|loss_step|train_lm_loss",
+        "train_epoch_loss",
     ),
     "val_loss": (
-        f"{_VALID}_?loss(?:_epoch)?|loss_{_VALID}|validation_metrics_loss",
+        f"{_VALID}_?(?:epoch_)?loss(?:_epoch)?|loss_{_VALID}|validation_metrics_loss",
         "(?:lm_loss_validation_(?:valid_)?)?lm_loss_validation",
     ),
     "grad_norm": (_NORM, f"(?:train|training|optim|optimizer|grad_norm)_{_NORM}|{_NORM}_train"),
     "lr": (
         _RATE,
-        f"(?:train|training|optim|optimizer|learning_rate)_{_RATE}|{_RATE}_train",
+        f"(?:train|training|optim|optimizer|learning_rate|train_epoch)_{_RATE}|{_RATE}_train",
         # Lightning names it after the optimizer.
         "lr_[a-z0-9]*(?:adam|sgd|rmsprop|ada|lion|lamb|muon)[a-z0-9]*(?:_pg1)?",
     ),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from trainvitals_daemon.importers.file import LogFile
+from trainvitals_daemon.importers.file import TORN, LogFile
 from trainvitals_daemon.importers.printed import printed_number
 from trainvitals_daemon.importers.records import Record, Values
 from trainvitals_daemon.importers.values import seconds_since_1970
@@ -41,7 +41,7 @@ def read(file: LogFile) -> Iterator[Record]:
     step: int | None = None
     sequence_length: float | None = None
     first_data_set, prints_loss = None, False
-    for match, before, fields in _lines(file.text):
+    for match, before, fields in _lines(file):
         if match["length"]:
             sequence_length = float(match["length"])
             continue
@@ -66,14 +66,16 @@ def read(file: LogFile) -> Iterator[Record]:
                 )
 
 
-def _lines(text: str) -> Iterator[tuple[re.Match[str], str, list[str]]]:
+def _lines(file: LogFile) -> Iterator[tuple[re.Match[str], str, list[str]]]:
     """Each line of interest, with what stands before it and its fields. Two ranks' may share a line."""
-    end = 0
+    text, end = file.text, 0
     while match := _LINE.search(text, end):
         end = _line_end(text, match.end())
         fields = text[match.end() : end].split("|")
         # Megatron ends every field with a bar, so what follows the last one is torn or someone else's.
-        fields.pop()
+        if fields.pop().strip() and end >= len(text) and match["step"]:
+            file.note(TORN, file.line_at(match.start()))
+            return
         before = text[max(0, match.start() - _PREFIX_CHARACTERS) : match.start()]
         yield match, before.rpartition("\n")[2], fields
 

@@ -162,10 +162,11 @@ class Monitor(Details):
                 # The rest of its step goes too, or a tensor would pass for whole without some micro-batch.
                 cells = dict(zip(rows.columns, torn.split(",")[:-1], strict=False))
                 rows = rows.filter(pl.col("step") != cells.get("step", pl.col("step").last()))
-            absent = {"vpp_stage", "micro_step", "shape", *_FIGURES} - set(rows.columns)
-            return rows.with_columns(pl.lit(None, pl.String).alias(name) for name in absent).select(
-                _columns(file)
-            )
+            absent = {"vpp_stage", "micro_step", "shape", "dtype", *_FIGURES} - set(rows.columns)
+            rows = rows.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
+            # An input without a gradient, such as token ids, has `nan` in every cell. Counts are never NaN.
+            is_no_tensor = pl.any_horizontal(pl.col("zeros", "nans", "shape", "dtype") == "nan")
+            return rows.filter(~is_no_tensor.fill_null(False)).select(_columns(file))
         except pl.exceptions.PolarsError as error:
             raise log.error(f"not as msprobe writes it: {str(error).splitlines()[0]}") from error
 

@@ -38,6 +38,7 @@ class Comparison(Struct):
 
 
 def compare(a: Run, b: Run, preset: Preset, rtol: float | None = None, atol: float = 0) -> Comparison:
+    a, b = a.latest_course(), b.latest_course()
     is_half = any(run.whole().frame("inputs")["half_precision"].any() for run in (a, b))
     tolerance, findings = Tolerance(RTOLS[preset][is_half] if rtol is None else rtol, atol), Findings()
     steps = sorted(_steps_of(a, "steps") & _steps_of(b, "steps"))

@@ -19,7 +19,7 @@ _ATTENTION_BIAS = r"(?i)(attn|attention|qkv).*bias$"
 
 
 def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
-    """B's columns end in `_b`. Where attempts overlap, the latest counts."""
+    """B's columns end in `_b`."""
     a, b = (it.unique(keys, keep="last", maintain_order=True) for it in frames)
     return a.join(b, keys, suffix="_b", maintain_order="left")
 
@@ -66,7 +66,7 @@ def _loss_factor(both: pl.DataFrame, tolerance: Tolerance) -> float:
 def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, findings: Findings) -> None:
     """A sample, and the gradient of an activation, depend on how the batch and the model were cut."""
     signals = tuple(it for it in (*_FORWARD, *_BACKWARD, *_WEIGHTS) if same_layout or it != "activation_grad")
-    columns = (*_KEYS, *_FIGURES, "cycle", "sampled_fraction")
+    columns = (*_KEYS, *_FIGURES, "cycle", "count", "sampled_fraction")
     kept = pl.col("cycle").is_null() & (pl.lit(same_layout) | (pl.col("sampled_fraction").fill_null(1) == 1))
     both = paired(*(run.frame("tensors", signals, columns).filter(kept) for run in (a, b)), keys=_KEYS)
     size = pl.max_horizontal("rms", "rms_b")
@@ -76,11 +76,21 @@ def compare_tensors(a: Run, b: Run, tolerance: Tolerance, same_layout: bool, fin
         drifts = pl.col("signal").is_in(_WEIGHTS) & pl.col("name").str.contains(_ATTENTION_BIAS)
         both = both.filter(~is_noise.fill_null(False) & ~drifts)
     findings.compared["tensors"] += len(both)
+    # Adam steps by the gradient's sign, which rounding turns round in the few elements where it is near 0.
+    stride = size.filter(pl.col("signal") == "update").max().over("step", "name")
+    turned = pl.when(pl.col("signal").is_in(_WEIGHTS) & (not tolerance.is_exact)).then(
+        2 * stride / pl.col("count")
+    )
+    slacks = (
+        both.select(nonfinite=0.0, rms=turned, mean=turned * pl.col("count").sqrt()).fill_nan(0).fill_null(0)
+    )
     worst = pl.Series("figure", dtype=pl.String).extend_constant(None, len(both))
     for name in reversed(_FIGURES):
         ours, theirs, sizes = both.select(name, f"{name}_b", size.alias("size"))
         allowed = Tolerance(0) if name == "nonfinite" else tolerance
-        differs = allowed.exceeded(ours.to_numpy(), theirs.to_numpy(), sizes.fill_null(0).to_numpy())
+        differs = allowed.exceeded(
+            ours.to_numpy(), theirs.to_numpy(), sizes.fill_null(0).to_numpy(), slacks[name].to_numpy()
+        )
         worst = worst.set(pl.Series(differs) & ours.is_not_null() & theirs.is_not_null(), name)
     departed = both.with_columns(worst).drop_nulls("figure")
     rows = departed.filter(pl.col("step") == pl.col("step").min()).to_dicts()

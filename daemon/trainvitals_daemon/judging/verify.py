@@ -39,6 +39,7 @@ class Verification(Struct):
 
 
 def verify(run: Run, log: Run | None, rtol: float) -> Verification:
+    run, log = run.latest_course(), log and log.latest_course()
     tolerance, rebuilt, operators = Tolerance(rtol), _rebuilt_norms(run), _operators(run)
     checks = [
         *([_norms(_LOGGED, rebuilt, log, "grad_norm", tolerance)] if log else []),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import sys
 import termios
@@ -29,6 +30,7 @@ from trainvitals_daemon.terminal.glance import Glance, glance_at, latest_ranks, 
 from trainvitals_daemon.text import printable
 
 _MOST_RUNS, _MOST_INCIDENTS = 6, 4
+_KEY = re.compile(rb"\x1b\[[0-9;]*.|\x1bO?.|.", re.DOTALL)
 _MOVES = {b"j": 1, b"\x1b[B": 1, b"\t": 1, b"k": -1, b"\x1b[A": -1}
 _PHASES = ("data", "forward", "backward", "optimizer", "waiting")
 
@@ -113,9 +115,10 @@ def watch(source: Path | None, loaded: Settings, seconds: float, once: bool) -> 
         while True:
             live.update(Group(keys, top.screen(console.height)), refresh=True)
             if select.select([sys.stdin] * sys.stdin.isatty(), [], [], seconds)[0]:
-                if (pressed := os.read(sys.stdin.fileno(), 16)) in (b"q", b"Q", b"\x1b", b""):
-                    return
-                top.move(_MOVES.get(pressed, 0))
+                for pressed in _KEY.findall(os.read(sys.stdin.fileno(), 1024)) or [b"q"]:
+                    if pressed in (b"q", b"Q", b"\x1b"):
+                        return
+                    top.move(_MOVES.get(pressed, 0))
 
 
 @contextlib.contextmanager
