@@ -37,6 +37,8 @@ class Calls:
         pipeline_stage: tuple[int, int] | None,
     ) -> None:
         session = state.session
+        if not isinstance(model, Module | Sequence):
+            raise TypeError(f"attach takes the model first, and was given {type(model).__name__}")
         for each in optimizer if isinstance(optimizer, Sequence) else filter(None, [optimizer]):
             session.roster.trainee_of(each)
         for root in [model] if isinstance(model, Module) else model:

@@ -129,7 +129,9 @@ def test_rules_and_a_silence_in_the_jobs_own_settings(lab, folder):
         ("loss_limit", "warning", 1, 1),
         ("loud_block", "critical", 40, 42),
     ]
-    assert re.fullmatch(r"activation rms of layers\.[23] is \S+, 30\dx the usual", job.alerts[1]["message"])
+    assert re.fullmatch(
+        r"at step 42, activation rms of layers\.[23] is \S+, 30\dx the usual", job.alerts[1]["message"]
+    )
     assert lab.daemon.metric("incidents_total", run=job.run.name, kind="loud_block", severity="critical") == 1
 
 

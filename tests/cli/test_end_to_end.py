@@ -9,11 +9,14 @@ import sys
 import matplotlib.image
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 
 from tests.support.processes import COMMAND, ROOT, environment, eventually, execute, torchrun, trainvitals
 from tests.support.ranks import Rank
+from trainvitals.protocol import endpoint, settings
 from trainvitals.protocol.ring import Activity
 from trainvitals_daemon.archive.reader import Run
+from trainvitals_daemon.cli.launch import launch
 
 JOB = "from tests.jobs.gpt import train; print(train(micro_batches=[1] * 3)['state'])"
 
@@ -88,6 +91,45 @@ def test_run_uses_a_daemon_that_is_up_and_passes_the_status_on(daemon):
     assert done.returncode == 3
     assert len(daemon.run("job").rows("steps")) == 3
     assert "3 steps on 1 rank" in done.stderr
+
+
+def test_run_does_not_lose_its_own_settings_for_alerts_to_a_daemon_that_is_up(
+    daemon, folder, monkeypatch, capfd
+):
+    monkeypatch.setattr(endpoint, "private_folder", lambda: folder)
+    load = settings.load
+    monkeypatch.setattr(
+        settings, "load", lambda *it: replace(load(*it), endpoint=daemon.endpoint, metrics="127.0.0.1:0")
+    )
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.chdir(folder)
+    for seconds, flags, words in (
+        ("20", {}, ""),
+        ("2", {}, "metrics at"),
+        ("2", {"endpoint": daemon.endpoint}, "keeps its own hang_seconds"),
+    ):
+        launch(["true"], None, {"hang_seconds": seconds, **flags})
+        said = capfd.readouterr().err
+        assert words in said if words else not said
+
+
+def test_doctor_names_open_incidents_and_rules_that_read_nothing(start_daemon, folder):
+    rules = (("typo", "grad_nrom"), ("sound", "grad_norm"))
+    text = "".join(
+        f'[[rules]]\nname = "{name}"\nsignal = "steps"\nstatistic = "{column}"\nbelow = 0\n'
+        for name, column in rules
+    )
+    (folder / "rules.toml").write_text(text)
+    daemon = start_daemon(TRAINVITALS_CONFIG=str(folder / "rules.toml"))
+    rank = Rank(daemon.endpoint)
+    for step in range(1, 13):
+        rank.step(step, loss=float("nan") if step == 12 else 2.0)
+    eventually(lambda: daemon.metric("step") == 12)
+    report = trainvitals("doctor", "--endpoint", daemon.endpoint).stdout
+    rank.close()
+
+    assert "open: CRITICAL nonfinite at step 12" in report
+    assert re.findall(r"rule (\w+) has found no", report) == ["typo"]
 
 
 def test_killed_trainer_leaves_its_last_step(folder):

@@ -233,6 +233,30 @@ def resumed_with_a_rarely_used_parameter():
     Script().iterate(model, optimizer)
 
 
+def logs_its_batch(when):
+    model = network()
+    optimizer = adam(model)
+    for step in range(1, 5):
+        if when == "before":
+            trainvitals.log(sample_ids=[step], tokens=step)
+        Script().iterate(model, optimizer)
+        if when == "after":
+            trainvitals.log(sample_ids=[step], tokens=step)
+        trainvitals.log(val_loss=step)
+
+
+def short_last_batches():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 5))
+    optimizer, inputs = adam(model, 1e-3), torch.randn(1025, 20)
+    labels = (inputs @ torch.randn(20, 5)).argmax(1)
+    for step, chosen in enumerate((it for _ in range(50) for it in torch.randperm(1025).split(32)), 1):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(inputs[chosen]), labels[chosen])
+        (loss * (100 if step == 1600 else 1)).backward()
+        optimizer.step()
+
+
 def never_steps():
     from trainvitals.cycle import journal
     from trainvitals.hooks import state

@@ -63,6 +63,18 @@ def test_backward_without_steps_does_not_pile_up(lab):
     assert lab.probed("irregular.never_steps").results[0] < 200
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_what_is_logged_of_a_batch_stays_with_its_step(lab, when):
+    probed = lab.probed("irregular.logs_its_batch", when=when)
+    assert probed.column("tokens") == probed.column("val_loss") == [1, 2, 3, 4]
+    assert [row["sample_ids"] for row in probed.run.rows("ranks")] == [[1], [2], [3], [4]]
+
+
+def test_an_epochs_short_last_batch_is_no_spike(lab):
+    alerts = lab.probed("irregular.short_last_batches", settings={"INTERVAL": "100"}).alerts
+    assert [it["step"] for it in alerts if it["kind"].endswith("spike")] == [1600]
+
+
 def test_resume_takes_the_highest_count(lab):
     assert lab.probed("irregular.resumed_with_a_rarely_used_parameter").column("step") == [13]
 

@@ -65,7 +65,7 @@ def _daemon_side(loaded: Settings) -> Iterator[_Line]:
         if socket and socket.exists() and not os.access(socket, os.W_OK):
             yield "note", f"{socket} exists, but this user may not use it"
         if socket and (rings := rings_beside(socket)):
-            yield "note", f"{len(rings)} rings there hold steps that a daemon would pick up"
+            yield "note", f"rings there hold steps that a daemon would pick up: {len(rings)}"
 
 
 def _daemon(address: str, status: Status) -> Iterator[_Line]:
@@ -95,6 +95,7 @@ def _attempt(attempt: AttemptStatus) -> Iterator[_Line]:
             else f"at step {rank.step}, host in phase '{rank.phase}'"
         )
         yield "ok", f"  rank {rank.rank} {where}"
+    yield from (("note", f"  open: {incident}") for incident in attempt.open_incidents)
     if attempt.frames_lost:
         yield "note", f"  {attempt.frames_lost} frames were lost"
     yield from (("note", f"  {note}") for note in attempt.notes)

@@ -62,6 +62,16 @@ def launch(
             "drop the daemon's flags, or choose another endpoint"
         )
     if running is not None and not wants_own:
+        own = status.alerting_digests(loaded)
+        unheard = [key for key in own if key in given and own[key] != running.alerting.get(key)]
+        # A daemon of its own would cut the job off from the root, or from the endpoint that it asked for.
+        wants_own = bool(unheard) and not running.forwards and "endpoint" not in given
+        if unheard and not wants_own and not running.forwards:
+            print(
+                f"trainvitals: the daemon on {loaded.endpoint} keeps its own {', '.join(unheard)}",
+                file=sys.stderr,
+            )
+    if running is not None and not wants_own:
         code = _start(command, environment, loaded).wait()
         final = status.ask(loaded.endpoint, _FLUSH_SECONDS, ticket, key_folder=loaded.keys)
     else:

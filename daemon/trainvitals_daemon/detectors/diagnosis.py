@@ -102,12 +102,12 @@ def _at(origin: Origin, culprit: Culprit, index: TensorIndex, is_looped: bool) -
     )
     if origin.within is not None:
         name = index.shown(*index.layers[origin.within])
-        text += f", coming out of {name}"
+        is_block = any(it.position.stack for it in index.keys if it.layer == index.layers[origin.within][1])
         # A spike that backward had from its very start says nothing of the layer that it passed first.
-        if is_spike and not any(
-            it.position.stack for it in index.keys if it.layer == index.layers[origin.within][1]
-        ):
-            name = culprit.name or name
+        if is_spike and not is_block and culprit.name:
+            name = culprit.name
+        else:
+            text += f", coming out of {name}"
     return culprit._replace(
         name=name,
         phase="forward" if origin.kind == FORWARD else "backward",

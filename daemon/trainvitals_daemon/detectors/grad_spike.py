@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainvitals_daemon.detectors.baseline import Baseline
 from trainvitals_daemon.detectors.finding import EARLY_SIGNS, UNSEEN, Culprit, Finding, Verdict, critical_if
-from trainvitals_daemon.detectors.readings import Reading, read
+from trainvitals_daemon.detectors.readings import Batches, Reading, read
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak, Track, state_of
 from trainvitals_daemon.merge.step import MergedStep
 
@@ -45,6 +45,7 @@ class _Series:
     track: Track = field(default_factory=Track)
     onset: Streak = field(default_factory=Streak)
     previous: float = math.inf
+    batches: Batches = field(default_factory=Batches)
 
 
 class GradSpike:
@@ -55,30 +56,32 @@ class GradSpike:
         self._series: dict[Hashable, _Series] = {}
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
-        norms = read(merged).norms
+        _, norms, batch = read(merged)
         if not norms:
             return UNSEEN
         if not all(norm.usable for norm in norms):
             return None
         # Every norm is followed, so that a lesser one has a baseline when a rank is late.
-        verdicts = [self._compare(merged.step, is_revision, norm) for norm in norms if norm.value > 0]
+        verdicts = [self._compare(merged.step, is_revision, norm, batch) for norm in norms if norm.value > 0]
         return next((verdict for verdict in verdicts if verdict is not UNSEEN), None)
 
-    def _compare(self, step: int, is_revision: bool, norm: Reading) -> Verdict:
+    def _compare(self, step: int, is_revision: bool, norm: Reading, batch: float | None) -> Verdict:
         series = state_of(self._series, norm.series, _Series)
         baseline = series.track.baseline
         usual = baseline.median()
-        is_climbing = norm.value >= _CLIMBING * series.previous
-        if series.onset.is_new(step, is_revision):
-            series.previous = norm.value
-        raised_for, since = series.onset.count(step, is_revision, norm.value >= _ONSET.over(baseline))
-        is_instability = raised_for > 1 and is_climbing and norm.value >= _INSTABILITY.over(baseline)
+        is_new = series.onset.is_new(step, is_revision)
+        value = norm.value * series.batches.weight(batch, is_new)
+        is_climbing = value >= _CLIMBING * series.previous
+        if is_new:
+            series.previous = value
+        raised_for, since = series.onset.count(step, is_revision, value >= _ONSET.over(baseline))
+        is_instability = raised_for > 1 and is_climbing and value >= _INSTABILITY.over(baseline)
         limit = (_INSTABILITY if is_instability else _SPIKE).over(baseline) if raised_for else math.inf
-        streak, _ = series.track.record(step, is_revision, norm.value, limit if norm.value >= limit else None)
+        streak, _ = series.track.record(step, is_revision, value, limit if value >= limit else None)
         if not streak:
             return UNSEEN if math.isnan(usual) else None
         ratio = norm.value / usual
-        is_extreme = norm.value >= _EXTREME * limit
+        is_extreme = value >= _EXTREME * limit
         return Finding(
             critical_if(is_extreme or streak >= SUSTAINED or is_instability),
             f"gradient norm {norm} is {ratio:,.1f}x the usual {usual:.4g}",

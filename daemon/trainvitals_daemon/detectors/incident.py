@@ -81,6 +81,7 @@ class Incident:
     def row(self) -> Row:
         culprit = self.finding.culprit._asdict()
         words = culprit.pop("words")
+        is_later = self.finding_step > self.step
         return {
             "step": self.step,
             "kind": self.kind,
@@ -90,6 +91,9 @@ class Incident:
             "last_healthy_step": self.last_healthy_step,
             **culprit,
             "symptoms": [kind for kind in self.last_steps if kind != self.kind],
-            "message": self.finding.message + words + self.sequel,
+            "message": f"at step {self.finding_step}, " * is_later
+            + self.finding.message
+            + words
+            + self.sequel,
             "revision": self.revision,
         }

@@ -144,6 +144,9 @@ class Incidents:
         self.open = [*self.open, incident]
         return [incident.publish("raised")]
 
+    def has_read(self, kind: str) -> bool:
+        return bool(self._seen[kind])
+
     def state(self) -> object:
         """Plain data, for `restore`. What goes by this daemon's numbers for tensors is left out."""
         detectors = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from trainvitals_daemon.detectors.finding import EARLY_SIGNS, UNSEEN, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.loss_level import LEVEL_STEPS, LossLevel
-from trainvitals_daemon.detectors.readings import read
+from trainvitals_daemon.detectors.readings import Batches, read
 from trainvitals_daemon.detectors.track import SUSTAINED, Track, state_of
 from trainvitals_daemon.merge.step import MergedStep
 
@@ -27,6 +27,7 @@ class _Series:
     level: LossLevel = field(default_factory=LossLevel)
     # Of each loss over the level before it.
     rises: Track = field(default_factory=Track)
+    batches: Batches = field(default_factory=Batches)
 
     def limit(self, usual: float, times_the_noise: float = 1.0) -> float:
         rises, losses = self.rises.baseline, self.level.losses
@@ -46,16 +47,16 @@ class LossSpike:
         self._series: dict[Hashable, _Series] = {}
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
-        loss = read(merged).loss
+        loss, _, batch = read(merged)
         if loss is None:
             return UNSEEN
         if not loss.usable:
             return None
         series = state_of(self._series, loss.series, _Series)
         usual = series.level.losses.median() if series.level.losses else loss.value
-        rise, limit = loss.value - usual, series.limit(usual)
-        limit_alone = series.limit(usual, _ALONE) if rise >= limit else limit
         is_new = series.rises.streak.is_new(merged.step, is_revision)
+        rise, limit = (loss.value - usual) * series.batches.weight(batch, is_new), series.limit(usual)
+        limit_alone = series.limit(usual, _ALONE) if rise >= limit else limit
         streak, since = series.rises.record(merged.step, is_revision, rise, limit if rise >= limit else None)
         if not streak:
             if is_new:
@@ -68,4 +69,6 @@ class LossSpike:
         if rise < limit:
             return None
         severity = critical_if(rise >= _EXTREME * limit or streak >= SUSTAINED)
-        return Finding(severity, f"loss {loss} is {rise:.4g} above the usual {usual:.4g}", since=since)
+        return Finding(
+            severity, f"loss {loss} is {loss.value - usual:.4g} above the usual {usual:.4g}", since=since
+        )

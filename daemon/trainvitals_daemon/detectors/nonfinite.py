@@ -14,7 +14,7 @@ class Nonfinite:
         self._streak = Streak()
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
-        loss, norms = read(merged)
+        loss, norms, _ = read(merged)
         if loss is None and not norms:
             return UNSEEN
         # Loss scaling overflows now and then by design. A masked -inf in an activation alone is no fault.

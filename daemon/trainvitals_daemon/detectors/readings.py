@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trainvitals.protocol import summary
+from trainvitals_daemon.detectors.baseline import Baseline
 from trainvitals_daemon.merge.step import MergedStep
 
+# Of the usual batch.
+_SHORT = 0.5
 _LABELS = {
     "reported": ", as the job's clipper reported it",
     "partial": " (partial: this node's ranks only)",
@@ -27,6 +32,24 @@ class Readings(NamedTuple):
     loss: Reading | None
     # The best first.
     norms: list[Reading]
+    # How much a rank was fed, in a unit that stays the same from step to step.
+    batch: float | None
+
+
+@dataclass(slots=True)
+class Batches:
+    """An epoch's last batch may be short. Each sample then weighs more in the loss and the gradient."""
+
+    sizes: Baseline = field(default_factory=Baseline)
+
+    def weight(self, size: float | None, is_new: bool) -> float:
+        """What to multiply a departure by."""
+        if not size:
+            return 1.0
+        share = size / self.sizes.median()
+        if is_new:
+            self.sizes.add(size)
+        return share if share <= _SHORT else 1.0
 
 
 def read(merged: MergedStep) -> Readings:
@@ -56,5 +79,14 @@ def _read(merged: MergedStep) -> Readings:
         if row.get(column) is not None:
             # A logged loss can replace the inferred one in a revision, on another scale.
             is_logged = any(rank.loss_is_logged for rank in merged.ranks)
-            return Readings(reading(row[column], source, is_logged), norms)
-    return Readings(None, norms)
+            return Readings(reading(row[column], source, is_logged), norms, _batch(merged))
+    return Readings(None, norms, _batch(merged))
+
+
+def _batch(merged: MergedStep) -> float | None:
+    if merged.tensors is None:
+        return merged.row.get("tokens")
+    if tokens := [rank.tokens for rank in merged.ranks if rank.tokens]:
+        return sum(tokens) / len(tokens)
+    outputs = merged.tensors.of_signal("activation").records
+    return float(outputs[0, summary.COUNT]) / len(merged.ranks) if len(outputs) else None

@@ -46,7 +46,7 @@ class VanishingGradients:
         self._series: dict[Hashable, _Series] = {}
 
     def judge(self, merged: MergedStep, is_revision: bool) -> Verdict:
-        loss, norms = read(merged)
+        loss, norms, _ = read(merged)
         if not norms:
             return UNSEEN
         norm = norms[0]

@@ -92,6 +92,16 @@ class Alarm:
         if not self._is_saved and now >= self._save_at:
             self._save()
 
+    def open_incidents(self) -> list[str]:
+        return [describe(incident.row()) for incident in self._incidents.open]
+
+    def idle_rules(self) -> list[str]:
+        return [
+            f"rule {rule.name} has found no {rule.statistic} of {rule.signal} {rule.glob!r} to read"
+            for rule in self._rules
+            if not self._incidents.has_read(rule.name)
+        ]
+
     def check(self, silences: tuple[Silence, ...]) -> None:
         try:
             check_silences(silences, self._rules)

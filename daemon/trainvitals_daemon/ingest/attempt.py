@@ -149,7 +149,7 @@ class Attempt:
         """The step from which the request holds. Raises UserError."""
         if self._alarm is None:
             raise UserError(
-                f"this daemon only forwards; give the root's address: --endpoint {self._upstream}"
+                f"this daemon only forwards; give the root's address: --endpoint {self._upstream} --keys DIR"
             )
         values = live_settings(request.settings)
         silences = values.pop("silence", None)
@@ -182,6 +182,7 @@ class Attempt:
         live = [RankStatus(it.rank, *(it.activity[:2] if it.activity else (None, None))) for it in ranks]
         where = (self.assignment.run, self.assignment.record.attempt, str(self.assignment.folder or ""))
         size, roster = self._first.world_size, self.roster
+        has_had_time = self._steps > self._first.interval
         return AttemptStatus(
             *where,
             self.ticket,
@@ -189,9 +190,10 @@ class Attempt:
             live,
             self._steps,
             roster.lost,
-            roster.notes,
+            [*roster.notes, *(self._alarm.idle_rules() if self._alarm and has_had_time else ())],
             finished,
             bool(self._upstream),
+            self._alarm.open_incidents() if self._alarm and not finished else [],
         )
 
     def _hear(self, identity: Identity, selection: Selection) -> None:

@@ -24,7 +24,7 @@ from trainvitals_daemon.ingest.hub import Hub
 from trainvitals_daemon.ingest.listener import Listener, Received
 from trainvitals_daemon.ingest.services import Services
 from trainvitals_daemon.ingest.sockets import Sockets
-from trainvitals_daemon.ingest.status import Status
+from trainvitals_daemon.ingest.status import Status, alerting_digests
 from trainvitals_daemon.sinks.http import HttpServer
 from trainvitals_daemon.sinks.notifier import Notifier
 from trainvitals_daemon.sinks.prometheus import Metrics
@@ -95,7 +95,9 @@ class Daemon:
     def status(self, uid: int | None = None) -> Status:
         uplink, attempts = self._services.uplink, self._attempts.statuses(uid, self._now)
         problem = self._problem() or (uplink.problem(self._now) if uplink else None)
-        return Status(str(self.archive), self.metrics_url, problem, self._metrics.rejected, attempts)
+        alerting = alerting_digests(self._services.settings) if is_privileged(uid) else {}
+        facts = (problem, self._metrics.rejected, attempts, uplink is not None, alerting)
+        return Status(str(self.archive), self.metrics_url, *facts)
 
     def _open_store(self, settings: Settings, stack: contextlib.ExitStack) -> Store | None:
         if not (purpose := settings.upstream or settings.listen):

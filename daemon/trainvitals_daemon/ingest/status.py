@@ -1,10 +1,13 @@
 """What a daemon says about itself, for `doctor` and `run`."""
 
+import hashlib
+
 import msgspec
 import zmq
 from msgspec import Struct
 
 from trainvitals.protocol import endpoint, frames, keys
+from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.errors import UserError
 
 
@@ -28,6 +31,7 @@ class AttemptStatus(Struct):
     finished: bool
     # To a root, which has the incidents.
     forwards: bool
+    open_incidents: list[str] = []
 
 
 class Status(Struct):
@@ -36,9 +40,18 @@ class Status(Struct):
     problem: str | None
     rejected: dict[str, int]
     attempts: list[AttemptStatus]
+    forwards: bool = False
+    # From `alerting_digests`, for those who could read the daemon's settings anyway.
+    alerting: dict[str, str] = {}
     # In answer to a request: the step from which it holds, or why it does not.
     granted_from: int | None = None
     refusal: str | None = None
+
+
+def alerting_digests(settings: Settings) -> dict[str, str]:
+    """Of the settings for alerts that only a daemon reads. A webhook's address is a secret."""
+    keys = ("webhook", "alertmanager", "grafana", "hang_seconds", "incident_signals")
+    return {key: hashlib.sha256(repr(getattr(settings, key)).encode()).hexdigest() for key in keys}
 
 
 def daemons(address: str, key_folder: str = "") -> dict[str, Status]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MAX_PENDING, _MAX_FORWARDS = 4096, 1 << 14
 _LATE_LOG_SECONDS = 0.2
 _MAX_LATE_POSTS = 16
+_OF_A_BATCH = {"sample_ids", "tokens"}
 
 
 class Journal:
@@ -27,6 +28,8 @@ class Journal:
         self.running = False
         self.has_backward = False
         self._logbook = Logbook()
+        # A script that logged these before its first forward does so before each.
+        self._logged_ahead: set[str] = set()
         self._last_marker: Marker | None = None
         self._ended_at, self._late_posts = math.inf, 0
         # The draft's lengths: at the latest optimizer step, at the latest backward's end, and at the end of
@@ -54,6 +57,11 @@ class Journal:
         return draft
 
     def log(self, values: Mapping[str, object]) -> None:
+        if not self.running:
+            if self._counter.latest is None:
+                self._logged_ahead.update(_OF_A_BATCH & values.keys())
+            elif not self._logged_ahead.isdisjoint(values) and self._session.follows_thread():
+                self._session.begin("between")
         draft = self.current()
         for name, value in values.items():
             if value is not None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from trainvitals import private
+from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.cycle.measurement import Measurement
 from trainvitals.cycle.passes import IGNORED, Call, Visit
@@ -56,9 +56,11 @@ class Activations(Collector):
                 site.watch(after=partial(self._left_root, False))
 
     @guarded("tap")
-    def tap(self, name: str, tensor: Tensor) -> None:
+    def tap(self, name: str, tensor: object) -> None:
         visit = self._passes.thread.visit
-        if visit is None:
+        if not isinstance(tensor, Tensor):
+            notices.note(f"tap({name!r}, ...) is left out: expected a tensor.")
+        elif visit is None:
             if self._values and self._passes.takes_loose_values():
                 measurement = self.measure(VALUE, self.tap_site(name), NO_CYCLE, tensor)
                 self.session.journal.current().measurements.append(measurement)
