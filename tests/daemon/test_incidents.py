@@ -124,3 +124,9 @@ def test_state_can_be_saved_in_the_middle_of_an_incident():
     events = feed(incidents, rows[:210])
     events += feed(pickle.loads(pickle.dumps(incidents)), rows[210:])
     assert events == feed(Incidents(), rows)
+
+
+@pytest.mark.parametrize("every", [2, 3, 6, 30])
+def test_short_batches_do_not_hide_a_spike_in_a_full_one(every):
+    rows = [row | {"tokens": 512 if row["step"] % every == 0 else 4096} for row in healthy()]
+    assert [each[:3] for each in replay(scaled(rows, 301, grad_norm=20))] == [("grad_spike", "critical", 301)]

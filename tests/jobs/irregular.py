@@ -159,15 +159,39 @@ def thousands_of_micro_batches(script):
 def discarded_iterations(script):
     model = nn.Sequential(nn.Embedding(9, 4), network())
     optimizer = adam(model)
-    for turn, factor in enumerate([1, 1, 5, 1, 1, float("nan"), float("nan"), 1, 1, 7, 1]):
+    for turn, factor in enumerate([1, 1, 5, 1, 1, 1, float("nan"), float("nan"), 1, 1, 7, 1]):
         optimizer.zero_grad()
         loss = model(torch.randint(9, (32,))).sub(1).square().mean() * factor
         loss.backward()
         if factor == 1:
             script.record(loss.item(), model)
-            if turn > 5:
+            if turn > 6:
                 clip_grad_norm_(model.parameters(), 1e-3)
             optimizer.step()
+
+
+def accumulated_through_data(script):
+    model = network()
+    optimizer = adam(model)
+    for _ in range(3):
+        loss, sums = 0, [torch.zeros_like(parameter) for parameter in model.parameters()]
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss += script.backward(model)
+            sums = [total + parameter.grad for total, parameter in zip(sums, model.parameters(), strict=True)]
+        for total, parameter in zip(sums, model.parameters(), strict=True):
+            parameter.grad.data.copy_(total)
+        script.record(loss, model)
+        optimizer.step()
+
+
+def stuck_on_nan():
+    model = network()
+    optimizer = adam(model)
+    Script().iterate(model, optimizer)
+    for _ in range(1500):
+        optimizer.zero_grad()
+        Script().backward(model, float("nan"))
 
 
 def losses_scaled_together(script):
@@ -236,12 +260,18 @@ def resumed_with_a_rarely_used_parameter():
 def logs_its_batch(when):
     model = network()
     optimizer = adam(model)
+    trainvitals.log(val_loss=1)
     for step in range(1, 5):
         if when == "before":
             trainvitals.log(sample_ids=[step], tokens=step)
         Script().iterate(model, optimizer)
         if when == "after":
             trainvitals.log(sample_ids=[step], tokens=step)
+        else:
+            trainvitals.log(sample_ids=[-1], tokens=100)
+        with torch.no_grad():
+            model.eval()(torch.ones(4))
+        model.train()
         trainvitals.log(val_loss=step)
 
 

@@ -19,6 +19,7 @@ from tests.support.expect import assert_steps
         "clipper_only_for_its_norm",
         "thousands_of_micro_batches",
         "discarded_iterations",
+        "accumulated_through_data",
         "losses_scaled_together",
         "optimizer_raises_after_its_closure",
         "file_name_that_is_not_utf8",
@@ -57,6 +58,12 @@ def test_discarded_iterations_leave_nothing_in_the_next_step(lab):
 
 def test_part_of_a_step_is_not_shown_as_its_loss(lab):
     assert lab.probed("irregular.run", name="ends_within_a_long_step").column("loss")[1:] == [None]
+
+
+def test_a_job_that_never_steps_again_for_its_nans_is_reported(lab):
+    assert [(it["kind"], it["step"]) for it in lab.probed("irregular.stuck_on_nan").alerts] == [
+        ("nonfinite", 2)
+    ]
 
 
 def test_backward_without_steps_does_not_pile_up(lab):

@@ -62,15 +62,7 @@ def launch(
             "drop the daemon's flags, or choose another endpoint"
         )
     if running is not None and not wants_own:
-        own = status.alerting_digests(loaded)
-        unheard = [key for key in own if key in given and own[key] != running.alerting.get(key)]
-        # A daemon of its own would cut the job off from the root, or from the endpoint that it asked for.
-        wants_own = bool(unheard) and not running.forwards and "endpoint" not in given
-        if unheard and not wants_own and not running.forwards:
-            print(
-                f"trainvitals: the daemon on {loaded.endpoint} keeps its own {', '.join(unheard)}",
-                file=sys.stderr,
-            )
+        wants_own = _needs_own_alerting(running, loaded, given.keys())
     if running is not None and not wants_own:
         code = _start(command, environment, loaded).wait()
         final = status.ask(loaded.endpoint, _FLUSH_SECONDS, ticket, key_folder=loaded.keys)
@@ -78,6 +70,20 @@ def launch(
         code, final = _with_own_daemon(command, environment, loaded, given.keys(), ticket)
     attempts = [attempt for attempt in final.attempts if attempt.ticket == ticket] if final else []
     return Outcome(128 - code if code < 0 else code, attempts)
+
+
+def _needs_own_alerting(running: status.Status, loaded: Settings, given: Collection[str]) -> bool:
+    """Says so, where settings will go unheard."""
+    own = status.alerting_digests(loaded)
+    unheard = [key for key in own if key in given and own[key] != running.alerting.get(key)]
+    # The job must not be cut off from other nodes, a daemon that users share, or the endpoint that it names.
+    may_leave = running.role == "alone" and bool(running.alerting) and "endpoint" not in given
+    if unheard and not may_leave and running.role != "node":
+        print(
+            f"trainvitals: the daemon on {loaded.endpoint} keeps its own {', '.join(unheard)}",
+            file=sys.stderr,
+        )
+    return bool(unheard) and may_leave
 
 
 def _with_own_daemon(

@@ -70,14 +70,18 @@ class GradSpike:
         baseline = series.track.baseline
         usual = baseline.median()
         is_new = series.onset.is_new(step, is_revision)
-        value = norm.value * series.batches.weight(batch, is_new)
+        weight = series.batches.weight(batch, is_new)
+        value = norm.value * weight
         is_climbing = value >= _CLIMBING * series.previous
         if is_new:
             series.previous = value
         raised_for, since = series.onset.count(step, is_revision, value >= _ONSET.over(baseline))
         is_instability = raised_for > 1 and is_climbing and value >= _INSTABILITY.over(baseline)
         limit = (_INSTABILITY if is_instability else _SPIKE).over(baseline) if raised_for else math.inf
-        streak, _ = series.track.record(step, is_revision, value, limit if value >= limit else None)
+        # A short batch says nothing of what is usual.
+        streak, _ = series.track.record(
+            step, is_revision, value if weight == 1 else usual, limit if value >= limit else None
+        )
         if not streak:
             return UNSEEN if math.isnan(usual) else None
         ratio = norm.value / usual

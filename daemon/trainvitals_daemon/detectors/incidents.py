@@ -118,7 +118,7 @@ class Incidents:
         self._diagnosis.remember(merged, is_healthy)
         self._note_seen(ALL_KINDS, step)
         if self.open and merged.ranks:
-            on = set().union(*(merged.selection.signals_of(rank.number, step) for rank in merged.ranks))
+            on = merged.selection.signals_of(min(merged.selection.ranks, default=0), step)
             self._turned_off = {kind for kind, signal in _SIGNALS.items() if signal not in on}
         return [incident.publish(change) for incident, change in changes.values()] + self._end(QUIET_STEPS)
 

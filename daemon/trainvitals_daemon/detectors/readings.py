@@ -9,7 +9,7 @@ from trainvitals.protocol import summary
 from trainvitals_daemon.detectors.baseline import Baseline
 from trainvitals_daemon.merge.step import MergedStep
 
-# Of the usual batch.
+# Of a batch that is smaller than most.
 _SHORT = 0.5
 _LABELS = {
     "reported": ", as the job's clipper reported it",
@@ -46,7 +46,8 @@ class Batches:
         """What to multiply a departure by."""
         if not size:
             return 1.0
-        share = size / self.sizes.median()
+        # Where short batches are common, they are part of what is usual.
+        share = size / self.sizes.quantile(0.2)
         if is_new:
             self.sizes.add(size)
         return share if share <= _SHORT else 1.0

@@ -95,9 +95,12 @@ class Daemon:
     def status(self, uid: int | None = None) -> Status:
         uplink, attempts = self._services.uplink, self._attempts.statuses(uid, self._now)
         problem = self._problem() or (uplink.problem(self._now) if uplink else None)
-        alerting = alerting_digests(self._services.settings) if is_privileged(uid) else {}
-        facts = (problem, self._metrics.rejected, attempts, uplink is not None, alerting)
-        return Status(str(self.archive), self.metrics_url, *facts)
+        settings = self._services.settings
+        return Status(
+            *(str(self.archive), self.metrics_url, problem, self._metrics.rejected, attempts),
+            role="node" if settings.upstream else "root" if settings.listen else "alone",
+            alerting=alerting_digests(settings) if is_privileged(uid) else {},
+        )
 
     def _open_store(self, settings: Settings, stack: contextlib.ExitStack) -> Store | None:
         if not (purpose := settings.upstream or settings.listen):

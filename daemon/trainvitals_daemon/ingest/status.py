@@ -1,6 +1,7 @@
 """What a daemon says about itself, for `doctor` and `run`."""
 
 import hashlib
+from typing import Literal
 
 import msgspec
 import zmq
@@ -40,7 +41,7 @@ class Status(Struct):
     problem: str | None
     rejected: dict[str, int]
     attempts: list[AttemptStatus]
-    forwards: bool = False
+    role: Literal["alone", "root", "node"] = "alone"
     # From `alerting_digests`, for those who could read the daemon's settings anyway.
     alerting: dict[str, str] = {}
     # In answer to a request: the step from which it holds, or why it does not.

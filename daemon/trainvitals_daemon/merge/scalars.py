@@ -35,12 +35,15 @@ class RankStep:
             return cls(items, frame.loss, False, frame.tokens, frame.seconds)
         loss, tokens = (_pooled(_logs(items, name)) for name in ("loss", "tokens"))
         # A long step is sent in parts, and the job may have ended before the last.
-        whole = items if any(item.frame.skipped is not None for item in items) else ()
+        has_ended = any(item.frame.skipped is not None for item in items)
+        inferred = _sum(item.frame.loss for item in items)
+        # No further part could make it finite.
+        inferred = inferred if has_ended or not math.isfinite(inferred or 0) else None
         return cls(
             items,
-            float(np.mean(loss.total)) / loss.calls if loss else _sum(item.frame.loss for item in whole),
+            float(np.mean(loss.total)) / loss.calls if loss else inferred,
             loss is not None,
-            float(np.sum(tokens.total)) if tokens else _sum(item.frame.tokens for item in whole),
+            float(np.sum(tokens.total)) if tokens else _sum(item.frame.tokens for item in items if has_ended),
             _sum(item.frame.seconds for item in items),
         )
 

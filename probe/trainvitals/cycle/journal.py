@@ -28,8 +28,11 @@ class Journal:
         self.running = False
         self.has_backward = False
         self._logbook = Logbook()
-        # A script that logged these before its first forward does so before each.
-        self._logged_ahead: set[str] = set()
+        # A script that names its samples before its first forward does so before each.
+        self._logs_ahead: bool | None = None
+        self._ahead = Draft()
+        # Steps in which no gradients were cleared between backward calls, less those in which they were.
+        self._plain_steps = 0
         self._last_marker: Marker | None = None
         self._ended_at, self._late_posts = math.inf, 0
         # The draft's lengths: at the latest optimizer step, at the latest backward's end, and at the end of
@@ -40,6 +43,17 @@ class Journal:
         """Training work is about to run, so the step before it has ended."""
         self.send()
         self.running = True
+        if self._logs_ahead is None:
+            self._logs_ahead = bool(self._ahead.sample_ids)
+        if self._ahead.pending():
+            self.draft.sample_ids += self._ahead.sample_ids
+            self.draft.logged += self._ahead.logged
+            self._ahead = Draft()
+
+    def evaluates(self) -> None:
+        """So the samples just named are not the next step's."""
+        if self._ahead.pending():
+            self._ahead = Draft()
 
     def start_clock(self) -> None:
         self._last_marker = Marker(self._session.registry.device)
@@ -57,15 +71,13 @@ class Journal:
         return draft
 
     def log(self, values: Mapping[str, object]) -> None:
-        if not self.running:
-            if self._counter.latest is None:
-                self._logged_ahead.update(_OF_A_BATCH & values.keys())
-            elif not self._logged_ahead.isdisjoint(values) and self._session.follows_thread():
-                self._session.begin("between")
+        is_ahead = not self.running and self._logs_ahead is not False and "sample_ids" in values
         draft = self.current()
+        if self._ahead.pending() >= _MAX_PENDING:
+            self.evaluates()
         for name, value in values.items():
             if value is not None:
-                self._logbook.add(draft, name, value)
+                self._logbook.add(self._ahead if is_ahead and name in _OF_A_BATCH else draft, name, value)
         # Validation results must not wait for a next forward, which a checkpoint or a SIGTERM may hold off.
         is_late = not self.running and time.monotonic() - self._ended_at > _LATE_LOG_SECONDS
         if is_late and self._late_posts < _MAX_LATE_POSTS:
@@ -82,8 +94,10 @@ class Journal:
         return self._at_cleared is not self._at_step
 
     def settle_cleared(self, was_thrown_away: bool) -> None:
-        if was_thrown_away:
+        """A script that clears on most steps, as for SAM or gradient surgery, has a use for every pass."""
+        if was_thrown_away and self._plain_steps > 0:
             self.draft.forget(self._at_step, self._at_cleared)
+        self._plain_steps -= 2
         self._count_from_here()
 
     def seal(self) -> None:
@@ -95,6 +109,7 @@ class Journal:
         draft.ended_at, draft.lead, self._last_marker = time.time(), self._counter.lead, marker
         self._ended_at, self._late_posts = time.monotonic(), 0
         self.running = self.has_backward = False
+        self._plain_steps += 1
         self._count_from_here()
 
     def send(self) -> None:

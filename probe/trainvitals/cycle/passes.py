@@ -106,6 +106,8 @@ class Passes:
         if not (module.training and torch.is_grad_enabled()):
             self._session.sender.poll()
             self._session.progress.show()
+        if not (module.training or torch.is_grad_enabled()):
+            self._session.journal.evaluates()
         if private.in_backward() or self._session.muted or private.is_tracing():
             return IGNORED
         # Validation that forgot no_grad must not claim the step's late logs.

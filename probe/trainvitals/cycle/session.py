@@ -218,7 +218,12 @@ class Session:
     @guarded(PART)
     def before_new_closure(self, optimizer: Optimizer) -> None:
         """An optimizer that raises reports no end of its step. Its next closure shows that there was one."""
-        if self.muted and self._stepping and optimizer in self._stepping.optimizers and self.follows_thread():
+        if (
+            self.muted
+            and self._stepping
+            and optimizer is self._stepping.optimizers[0]
+            and self.follows_thread()
+        ):
             self.abandon_step()
 
     @guarded(PART)
