@@ -1,5 +1,7 @@
 """The daemon under synthetic ranks that speak the real protocol: 8 ranks of 1,000 tensors each."""
 
+import contextlib
+import io
 import os
 import tempfile
 import threading
@@ -74,7 +76,7 @@ def flat_out(daemon, job, steps=3000):
     return steps * RANKS / (time.monotonic() - started)
 
 
-def alert_delays(daemon, job, spikes=200):
+def alert_delays(daemon, job, spikes=100):
     """Seconds from a spike's first frame to its line in the daemon's log, while scrapes never stop."""
     done, delays = threading.Event(), []
 
@@ -82,11 +84,13 @@ def alert_delays(daemon, job, spikes=200):
         while not done.is_set():
             get(f"{daemon.url}/metrics")
 
-    scraper = threading.Thread(target=scrape)
+    scraper = threading.Thread(target=scrape, daemon=True)
     scraper.start()
-    with daemon.log.open() as log:
+    # The ranks repeat each alert.
+    with daemon.log.open() as log, contextlib.redirect_stderr(io.StringIO()):
         for _ in range(spikes):
-            for _ in range(12):
+            # Spikes any closer together would become what is usual.
+            for _ in range(70):
                 job.step()
             eventually(lambda: job.merged(daemon) == job.steps)
             log.read()

@@ -19,6 +19,7 @@ from benchmarks.shapes import CPU_SHAPES, SHAPES
 from tests.support.processes import DaemonProcess, environment
 
 WARM_UP, INTERVAL = 3, 10
+NOISE = "bare again (the noise)"
 ALL_DEFAULTS = {"TRAINVITALS": "1", "TRAINVITALS_INTERVAL": "1"}
 # What the peers read.
 EVERY_STEP = ALL_DEFAULTS | {
@@ -27,7 +28,7 @@ EVERY_STEP = ALL_DEFAULTS | {
 # By label: variables, peer, and whether the time inside the probe is wanted rather than the step's.
 CONTENDERS = {
     "bare": ({}, None, False),
-    "bare again (the noise)": ({}, None, False),
+    NOISE: ({}, None, False),
     "trainvitals, defaults": ({"TRAINVITALS": "1"}, None, False),
     "trainvitals, defaults, timed inside": ({"TRAINVITALS": "1"}, None, True),
     "trainvitals, interval 1": (EVERY_STEP, None, False),
@@ -41,6 +42,11 @@ CONTENDERS = {
 }
 # Returning memory to the system on every step would add page faults that differ from process to process.
 STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
+def head_start(label):
+    """The first periodic step names its tensors, which is no part of a later one's cost."""
+    return INTERVAL * ("defaults" in label)
 
 
 def measure(shape, labels, options, folder, daemon):
@@ -61,15 +67,22 @@ def measure(shape, labels, options, folder, daemon):
                 env=environment(TRAINVITALS_ENDPOINT=daemon.endpoint, **STEADY_MALLOC, **variables),
                 cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True,
             )  # fmt: skip
+
+    def step(label):
+        print(file=workers[label].stdin, flush=True)
+        answer = workers[label].stdout.readline()
+        log = (folder / f"{label}.log").read_text()
+        if not answer or "turned off" in log:
+            sys.exit(f"{label} failed:\n{log[-3000:]}")
+        return float(answer)
+
+    for label in labels:
+        for _ in range(head_start(label)):
+            step(label)
     seconds, order = {label: [] for label in labels}, random.Random(0)
     for _ in range(WARM_UP + options.rounds):
         for label in order.sample(labels, len(labels)):
-            print(file=workers[label].stdin, flush=True)
-            answer = workers[label].stdout.readline()
-            log = (folder / f"{label}.log").read_text()
-            if not answer or "turned off" in log:
-                sys.exit(f"{label} failed:\n{log[-3000:]}")
-            seconds[label].append(float(answer))
+            seconds[label].append(step(label))
     for worker in workers.values():
         worker.communicate("")
     return {label: np.array(values[WARM_UP:]) for label, values in seconds.items()}
@@ -92,8 +105,9 @@ def report(shape, seconds):
     print(f"  {'':45}{'adds ms':>9}{'quartiles':>19}{'of a step':>11}{'msprobe/it':>12}{'hook/it':>9}")
     for label, (low, median, high) in added.items():
         # A ratio to a cost that the noise hides would mean nothing.
+        is_clear = low > 0 and (CONTENDERS[label][2] or NOISE not in added or median > added[NOISE][2])
         ratios = [
-            f"{added[peer][1] / median:.1f}x" if peer in added and low > 0 else ""
+            f"{added[peer][1] / median:.1f}x" if peer in added and is_clear else ""
             for peer in ("msprobe", "careful hook")
         ]
         spread = f"{low * 1e3:.1f} to {high * 1e3:.1f}"
@@ -127,8 +141,8 @@ def main():
                 archived = [attempt.steps for attempt in daemon.status().attempts]
             finally:
                 daemon.stop()
-        probes = sum("TRAINVITALS" in CONTENDERS[label][0] for label in labels)
-        if archived != [WARM_UP + options.rounds] * probes:
+        probes = [label for label in labels if "TRAINVITALS" in CONTENDERS[label][0]]
+        if sorted(archived) != sorted(head_start(label) + WARM_UP + options.rounds for label in probes):
             sys.exit(f"the daemon merged {archived} steps, so the probe did not do all its work")
         report(shape, seconds)
 
