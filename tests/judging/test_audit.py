@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from tests.support.processes import trainvitals
+from trainvitals.kernels.rerun import Rerun
 
 AUDIT = {"SIGNALS": "default,audit", "AUDIT_STEPS": "2"}
 
@@ -46,3 +48,13 @@ def test_an_operator_that_is_slightly_wrong_is_named(lab, phase, operator):
     result = trainvitals("verify", outcome.run.folder, check=False)
     assert result.returncode == 1
     assert f"first at step 2: {operator}.default in {phase}" in result.stdout
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0, True), (1e-3, False)])
+def test_a_long_sum_that_cancels_is_allowed_its_rounding_and_no_more(error, passes):
+    generator = torch.Generator().manual_seed(0)
+    left, right = (torch.rand(shape, generator=generator) + 8 for shape in ((64, 1024), (1024, 64)))
+    left[:, 512:] *= -1
+    result = (left @ right) * (1 + error)
+    (found,) = Rerun(torch.mm, (left, right), {}).deviations([result], lambda *given: [given[2]], "")
+    assert found.passed == passes

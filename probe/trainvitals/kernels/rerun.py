@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class Rerun:
             )
             if (errors > allowed).any():
                 # A sum that cancels is only as exact as its terms.
-                shaken = shaken or self._run(written, lambda it: _shaken(it, torch.finfo(coarsest).eps))
+                shaken = shaken or self._run(written, partial(_shaken, by=self._rounding(coarsest)))
                 moved = _errors(shaken[at].double().numpy(), expected, torch.float64)
                 allowed = allowed + _CONDITIONING * moved[np.isfinite(moved)].max(initial=0)
             names = list(map(_name, self._given[:16]))
@@ -72,6 +73,13 @@ class Rerun:
     ) -> list[Any]:
         args, kwargs = tree_map(lambda it: copy(it) if isinstance(it, Tensor) else it, self._arguments)
         return written(args, kwargs, self._operator(*args, **kwargs))
+
+    def _rounding(self, coarsest: torch.dtype) -> float:
+        """Of the inputs, or of a running sum, which outgrows its terms. Half types are summed in float32."""
+        shapes = (it.shape for it in tree_leaves(self._arguments) if isinstance(it, Tensor))
+        terms = max((length for shape in shapes for length in shape), default=1)
+        of_the_sum = torch.finfo(torch.promote_types(coarsest, torch.float32)).eps * math.sqrt(terms)
+        return max(torch.finfo(coarsest).eps, of_the_sum)
 
     def _may_use_tf32(self, result: Tensor) -> bool:
         name = str(self._operator)
