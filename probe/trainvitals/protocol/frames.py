@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 
 from trainvitals.protocol import summary
 from trainvitals.protocol.proofs import Testimony
+from trainvitals.protocol.selection import MAX_RANKS as MAX_RANKS
 from trainvitals.protocol.selection import Selection
 
 VERSION = 1
 MAX_FRAME_BYTES = 16 << 20
 MAX_ENTRIES = 1 << 17
-MAX_RANKS = 1 << 17
 MAX_NAME_LENGTH = 256
 MAX_STEP = (1 << 53) - 1
 MAX_LOGGED_NAMES = 1024

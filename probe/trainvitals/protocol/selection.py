@@ -12,6 +12,8 @@ from trainvitals.protocol.proofs import Watch
 
 # In `signals` and `targets`, it stands for what is taken when nothing is said.
 DEFAULT = "default"
+# Here, and not with the limits of frames, so that reading the settings loads no NumPy.
+MAX_RANKS = 1 << 17
 MAX_BINS = 1024
 _MAX_GLOBS = 256
 

@@ -20,9 +20,8 @@ from trainvitals.protocol.catalogue.signals import (
     ON_CHOSEN_STEPS,
     SIGNALS,
 )
-from trainvitals.protocol.frames import MAX_RANKS
 from trainvitals.protocol.proofs import STAGES
-from trainvitals.protocol.selection import DEFAULT, Bins, Selection
+from trainvitals.protocol.selection import DEFAULT, MAX_RANKS, Bins, Selection
 from trainvitals.protocol.spelling import plain_key, suggestion
 
 SWITCH = "TRAINVITALS"
