@@ -76,7 +76,7 @@ def flat_out(daemon, job, steps=3000):
     return steps * RANKS / (time.monotonic() - started)
 
 
-def alert_delays(daemon, job, spikes=100):
+def alert_delays(daemon, job, spikes=30):
     """Seconds from a spike's first frame to its line in the daemon's log, while scrapes never stop."""
     done, delays = threading.Event(), []
 
@@ -90,9 +90,7 @@ def alert_delays(daemon, job, spikes=100):
     with daemon.log.open() as log, contextlib.redirect_stderr(io.StringIO()):
         for _ in range(spikes):
             # Spikes any closer together would become what is usual.
-            for _ in range(70):
-                job.step()
-            eventually(lambda: job.merged(daemon) == job.steps)
+            flat_out(daemon, job, steps=80)
             log.read()
             sent = time.monotonic()
             job.step(spike=True)
@@ -113,7 +111,7 @@ def main():
             try:
                 job = Job(daemon, label, sharded)
                 share, rate = steady(daemon, job), flat_out(daemon, job)
-                median, worst = np.percentile(alert_delays(daemon, job), [50, 99]) * 1e3
+                median, worst = np.percentile(alert_delays(daemon, job), [50, 100]) * 1e3
                 memory, lost = megabytes(daemon.process.pid)[0], daemon.metric("frames_lost_total")
             finally:
                 daemon.stop()
@@ -121,7 +119,7 @@ def main():
             f"  {label}: {share:.1%} of a core at 10 steps/s; {rate:.0f} frames/s flat out, "
             f"{lost:.0f} lost; {memory:.0f} MB"
         )
-        print(f"    frame to alert, during scrapes: median {median:.0f} ms, p99 {worst:.0f} ms")
+        print(f"    frame to alert, during scrapes: median {median:.0f} ms, slowest {worst:.0f} ms")
 
 
 if __name__ == "__main__":
