@@ -90,4 +90,4 @@ def _batch(merged: MergedStep) -> float | None:
     if tokens := [rank.tokens for rank in merged.ranks if rank.tokens]:
         return sum(tokens) / len(tokens)
     outputs = merged.tensors.of_signal("activation").records
-    return float(outputs[0, summary.COUNT]) / len(merged.ranks) if len(outputs) else None
+    return float(outputs[0, summary.COUNT]) / max(len(merged.ranks), 1) if len(outputs) else None
