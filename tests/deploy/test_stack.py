@@ -27,5 +27,6 @@ def test_spike_pages_through_prometheus_and_alertmanager(folder):
     assert re.search(page, printed), printed
     assert stack.returncode == 0
     for url in re.findall(r"^(?:Daemon|Prometheus|Alertmanager) +(\S+)", printed, re.MULTILINE):
-        with pytest.raises(OSError, match="refused"):
+        # Another test's job may have taken the port since, and speaks no HTTP.
+        with pytest.raises(OSError, match=r"refused|reset"):
             get(url)
