@@ -95,9 +95,12 @@ class Audit(Collector):
     def _set_aside(self, name: str, aside: list[Any], *_gradients: Any) -> None:
         if isinstance(private.current_dispatch_mode(), _Mode):
             aside.append(private.pop_dispatch_mode())
-            audited = self._operators.setdefault(("backward", name), Audited("backward", name))
-            audited.calls += 1
-            _skipped(audited, "watching it would change its result")
+            _skipped(self._count("backward", name), "watching it would change its result")
+
+    def _count(self, phase: Literal["forward", "backward"], name: str) -> Audited:
+        audited = self._operators.setdefault((phase, name), Audited(phase, name))
+        audited.calls += 1
+        return audited
 
     def _enter(self) -> TorchDispatchMode | None:
         """The caller must leave what this returns."""
@@ -127,10 +130,7 @@ class Audit(Collector):
             computes or is_collective or is_random
         ):
             return None
-        phase: Literal["forward", "backward"] = "backward" if private.in_backward() else "forward"
-        name = fit_name(str(operator))
-        audited = self._operators.setdefault((phase, name), Audited(phase, name))
-        audited.calls += 1
+        audited = self._count("backward" if private.in_backward() else "forward", fit_name(str(operator)))
         if is_collective or is_random:
             _skipped(audited, "collective" if is_collective else "random")
         elif not all(map(is_readable, tensors)):
