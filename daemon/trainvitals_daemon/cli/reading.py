@@ -73,6 +73,7 @@ def export(
     all_attempts: AllAttempts = False,
 ) -> None:
     """Write one table of a run, with each row's latest revision."""
+    from trainvitals_daemon.analysis.series import read_curves
     from trainvitals_daemon.reports import events, export, layouts
     from trainvitals_daemon.terminal.console import progress
 
@@ -90,8 +91,9 @@ def export(
         Format.expert_freq: layouts.as_expert_freq,
     }[format]
     run, standard_output = open_run(source, steps, all_attempts), sys.stdout.buffer
-    if steps and not any(len(chunk) for chunk in run.chunks("steps", columns=())):
-        raise UserError(f"{run.name} has no steps in that range")
+    if steps:
+        # It refuses a range without steps.
+        read_curves(run)
     with progress([run], spinner=output is not None):
         pieces = write(run, table.value)
         # A source that cannot be read must not cost the user an existing file.
