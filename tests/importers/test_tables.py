@@ -45,6 +45,19 @@ def test_csv_as_people_save_it(samples, read, change):
     assert read(change(clean.read_text())).rows("steps") == open_source(clean).rows("steps")
 
 
+def test_a_chart_from_weights_and_biases(read, refusal, cells):
+    def chart(*series):
+        names = [f'"{name}{band}"' for name in series for band in ("", "__MIN", "__MAX")]
+        return (
+            ",".join(['"train/global_step"', *names]) + "\n" + '"10"' + ',"2.5","2","3"' * len(series) + "\n"
+        )
+
+    log = read(chart("lr 3 - long - _step", "lr 3 - long - train/loss"))
+    assert cells(log, "step", "loss") == [(10, 2.5)]
+    assert not [name for name in log.rows("steps")[0] if "__" in name]
+    assert "charts 2 runs; export one, such as a" in refusal(chart("a - train/loss", "b - train/lr"))
+
+
 def test_unknown_stays_apart_from_nan_and_zero(read, cells):
     log = read(
         "step,loss\n1,\n2,NaN\n3,-inf\n4,0\n5,n/a\n".replace("\n", ",1\n").replace("loss,1", "loss,lr")

@@ -79,6 +79,9 @@ def test_one_run_is_found_below_and_several_are_not_mixed(tmp_path, cells):
     write(tmp_path / "logs/version_1", [("loss", 2, 1)])
     with pytest.raises(UserError, match=r"2 TensorBoard runs; give one, such as .*version_1"):
         open_source(tmp_path)
+    write(tmp_path / "baseline", [("loss", 1, 1)])
+    with pytest.raises(UserError, match="3 TensorBoard runs"):
+        open_source(tmp_path)
 
 
 def test_a_torn_end_is_read_and_damage_before_it_is_refused(tmp_path, read, refusal, cells):

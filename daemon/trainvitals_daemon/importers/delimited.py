@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainvitals.protocol.catalogue import TABLES
+from trainvitals_daemon.importers.chart_export import split_runs
 from trainvitals_daemon.importers.columns import best_names, tidy
 from trainvitals_daemon.importers.file import TORN, LogFile
 from trainvitals_daemon.importers.records import Record, records_of
@@ -27,6 +28,7 @@ class _Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
+    runs: list[str]
 
 
 def recognises(file: LogFile) -> bool:
@@ -36,6 +38,10 @@ def recognises(file: LogFile) -> bool:
 def read(file: LogFile) -> Iterator[Record]:
     header = _find_header(file)
     assert header is not None
+    if len(header.runs) > 1:
+        raise file.error(f"it charts {len(header.runs)} runs; export one, such as {header.runs[0]}")
+    if header.runs:
+        file.note("it is a chart's export, so a point may be the mean of several steps or runs")
     file.check_size(file.text.count("\n"), len({*header.names, *TABLES["steps"]}))
     lines = file.text.split("\n")
     cells = (cell for _, row in _rows(file, lines, header) for cell in row.values())
@@ -71,16 +77,17 @@ def _possible_headers(lines: list[str], separator: str) -> Iterator[tuple[tuple[
     shapes: set[tuple[int, int]] = set()
     for index, line in reversed(list(enumerate(lines))):
         # numpy.savetxt writes its header as a comment.
-        names = [tidy(cell) for cell in _cells(line.removeprefix("# "), separator)]
+        runs, cells = split_runs(_cells(line.removeprefix("# "), separator))
+        names = list(map(tidy, cells))
         if _is_header(names):
             known = len(best_names(names))
             # Prose splits at spaces too, and a title may be one word.
             if separator == " ":
-                has_rows = any(cells == len(names) and numeric > cells / 2 for cells, numeric in shapes)
+                has_rows = any(count == len(names) and numeric > count / 2 for count, numeric in shapes)
             else:
                 has_rows = any(numeric >= min(2, len(names)) for _, numeric in shapes)
             if has_rows or (separator != " " and known > 1):
-                yield (has_rows, known, -index), _Header(index + 1, separator, names)
+                yield (has_rows, known, -index), _Header(index + 1, separator, names, runs)
         else:
             shapes.add((len(names), _count_numbers(names)))
 
@@ -111,7 +118,7 @@ def _rows(file: LogFile, lines: list[str], header: _Header) -> Iterator[tuple[in
             if line > start and line >= len(lines) - 1 and cells[-1].endswith("\n"):
                 raise file.error("a quote opens here and is never closed", f"line {start}")
             if not (key < len(cells) and (cells[key].isdigit() or _is_number(cells[key]))):
-                if _is_header(again := [tidy(cell) for cell in cells]) and len(best_names(again)) > 1:
+                if _is_header(again := list(map(tidy, split_runs(cells)[1]))) and len(best_names(again)) > 1:
                     names, key = again, _key_column(file, again, line)
                     continue
                 if len(cells) < len(names) or not _count_numbers(cells):

@@ -19,7 +19,7 @@ _SPLITS = {"train", "val", "valid", "validation", "eval", "test"}
 
 
 def recognises(file: LogFile) -> bool:
-    return bool(_nearest_folders(file.path)) if file.path.is_dir() else is_event_file(file)
+    return any(_event_folders(file.path)) if file.path.is_dir() else is_event_file(file)
 
 
 def read(file: LogFile) -> Iterator[Record]:
@@ -38,13 +38,13 @@ def _is_wanted(tag: str) -> bool:
     return tag != "hp_metric" and is_by_step(tag)
 
 
-def _nearest_folders(folder: Path) -> list[Path]:
-    found = (sorted({path.parent for path in folder.glob("*/" * depth + _EVENTS)}) for depth in range(_DEPTH))
-    return next(filter(None, found), [])
+def _event_folders(folder: Path) -> Iterator[Path]:
+    return (path.parent for depth in range(_DEPTH) for path in folder.glob("*/" * depth + _EVENTS))
 
 
 def _folder_scalars(file: LogFile) -> Iterator[Scalar]:
-    folders = _nearest_folders(file.path)
+    found = set(_event_folders(file.path))
+    folders = sorted(folder for folder in found if found.isdisjoint(folder.parents))
     if len(folders) == 1:
         parts = sorted({path.parent for path in folders[0].glob(f"*/{_EVENTS}")})
         streams = [_in_turn(file, folders[0]), *(_part(file, folder) for folder in parts)]
