@@ -1,6 +1,7 @@
 """A SOURCE, as every reading command takes it: a run folder or another trainer's log."""
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -36,5 +37,9 @@ def parse_steps(text: str | None) -> tuple[int, int]:
 
 
 def default_output(run: Run, name: str) -> Path:
-    """A log lies among another program's files, where the user may not be allowed to write."""
-    return Path(f"{run.name}-{name}") if isinstance(run, Log) else run.folder / name
+    """A log lies among another program's files, and a shared daemon's archive is only for reading."""
+    if isinstance(run, Log):
+        return Path(f"{run.name}-{name}")
+    return (
+        run.folder / name if os.access(run.folder, os.W_OK) else Path(f"{run.folder.resolve().name}-{name}")
+    )

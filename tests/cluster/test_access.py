@@ -8,14 +8,18 @@ import stat
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tests.support.archives import append
 from tests.support.processes import DaemonProcess, eventually, free_port, trainvitals
 from tests.support.ranks import Rank
 from trainvitals.protocol import frames
 from trainvitals.protocol.ring import ring_path
+from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.ingest.status import ask
+from trainvitals_daemon.source import default_output
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it acts as other users")
 ALICE, BOB, SERVICE, TRAINERS = 61001, 61002, 61003, 61000
@@ -65,6 +69,15 @@ def test_only_keys_on_the_list_can_write_or_set(folder):
             folder / "unlisted", flags=["--upstream", address, "--keys", folder / "own"]
         )
         eventually(lambda: root.metric("step", run="unlisted"))
+
+        before = root.metric("frames_rejected_total", reason="unknown_key")
+        (folder / "keys/node.key").rename(folder / "withdrawn")
+        eventually(lambda: root.metric("frames_rejected_total", reason="unknown_key") > before)
+        ranks[0].step(2)
+        eventually(lambda: daemons["listed"].status().problem)
+        assert root.metric("step", run="listed") == 1
+        (folder / "withdrawn").rename(folder / "keys/node.key")
+        eventually(lambda: root.metric("step", run="listed") == 2)
     finally:
         for daemon in daemons.values():
             daemon.kill()
@@ -98,6 +111,18 @@ def as_user(uid, action):
             os._exit(1)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@needs_root
+def test_report_of_a_run_that_is_only_for_reading_goes_to_the_working_folder(folder):
+    folder.chmod(0o755)
+    run = Run(append(folder / "job", steps=[{"step": 1}]))
+
+    def choose():
+        assert default_output(run, "report.html") == Path("job-report.html")
+
+    as_user(ALICE, choose)
+    assert default_output(run, "report.html") == folder / "job/report.html"
 
 
 @needs_root

@@ -23,19 +23,31 @@ def may_act_for(uid: int | None, owner: int | None) -> bool:
 
 
 class AllowList:
-    """Every NAME.key in the folder. It is read at each connection, so a key can be added or withdrawn."""
+    """Every NAME.key in the folder. A key can be added or withdrawn at any time."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._files: dict[bytes, Path] = {}
         self.refused = 0
 
     def callback(self, _domain: str, key: bytes) -> bool:
-        for path in self._folder.glob("*.key"):
-            with contextlib.suppress(OSError):
-                if keys.load(path)[0] == key:
-                    return True
+        """For ZeroMQ's authenticator, which asks only when a connection opens."""
+        with contextlib.suppress(OSError):
+            for path in self._folder.glob("*.key"):
+                with contextlib.suppress(OSError):
+                    if keys.load(path)[0] == key:
+                        self._files[key] = path
+                        return True
         self.refused += 1
         return False
+
+    def still_admits(self, key: bytes) -> bool:
+        """A folder that cannot be read for a moment withdraws nothing."""
+        try:
+            self._files[key].stat()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError) or self.callback("", key)
+        return True
 
 
 def uid_of(message: zmq.Frame, route: bytes) -> int:

@@ -14,7 +14,7 @@ from trainvitals.protocol import endpoint, keys
 from trainvitals.protocol.frames import MAX_FRAME_BYTES
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.errors import UserError
-from trainvitals_daemon.ingest.access import uid_of
+from trainvitals_daemon.ingest.access import AllowList, uid_of
 
 # Frames up to this size are received, counted and dropped. ZeroMQ cuts off the sender of a larger one.
 _HARD_LIMIT_BYTES = 4 * MAX_FRAME_BYTES
@@ -31,10 +31,12 @@ class Received(NamedTuple):
 
 
 class Listener:
-    def __init__(self, address: str, settings: Settings, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    def __init__(
+        self, address: str, settings: Settings, context: zmq.Context[zmq.Socket[bytes]], allowed: AllowList
+    ) -> None:
         """With `keys`, the context must already have its authenticator."""
         self.path = endpoint.socket_path(address)
-        self._is_keyed = self.path is None and bool(settings.keys)
+        self._allowed = allowed if self.path is None and settings.keys else None
         with contextlib.ExitStack() as stack:
             try:
                 if self.path is not None:
@@ -43,7 +45,7 @@ class Listener:
                 stack.callback(self.socket.close, linger=200)
                 self.socket.maxmsgsize, self.socket.rcvhwm = _HARD_LIMIT_BYTES, _QUEUED_PER_SENDER
                 self.socket.ipv6, self.socket.backlog, self.socket.tcp_keepalive = "[" in address, 4096, 1
-                if self._is_keyed:
+                if self._allowed:
                     keys.use_secret(self.socket, Path(settings.keys).expanduser() / f"{keys.ROOT}.key_secret")
                     self.socket.curve_server = True
                 # The socket must never be open to others, not even until a chmod.
@@ -62,8 +64,10 @@ class Listener:
         with contextlib.suppress(zmq.Again):
             for _ in range(_BATCH):
                 route, first, *rest = self.socket.recv_multipart(zmq.DONTWAIT, copy=False)
-                uid = None if self._is_keyed else uid_of(first, route.bytes)
-                yield Received(route.bytes, b"" if rest else first.bytes, uid)
+                # The authenticator names a peer by its key.
+                if self._allowed is None or self._allowed.still_admits(str(first.get("User-Id")).encode()):
+                    uid = None if self._allowed else uid_of(first, route.bytes)
+                    yield Received(route.bytes, b"" if rest else first.bytes, uid)
                 if (size := size + len(first)) > _BATCH_BYTES:
                     return
 

@@ -39,7 +39,7 @@ class Sockets:
         self._poller.poll(int(seconds * 1000))
 
     def _listen(self, address: str, settings: Settings, stack: contextlib.ExitStack) -> Listener:
-        listener = Listener(address, settings, self._context)
+        listener = Listener(address, settings, self._context, self.allowed)
         stack.callback(listener.close)
         self._poller.register(listener.socket, zmq.POLLIN)
         return listener
