@@ -14,7 +14,8 @@ from trainvitals.protocol.frames import Phases, Place, StepFrame
 from trainvitals.protocol.process import look_at
 from trainvitals.protocol.ring import Activity
 from trainvitals_daemon.detectors.hang import find_hang
-from trainvitals_daemon.detectors.presence import Presence
+from trainvitals_daemon.detectors.presence import Ending, Presence
+from trainvitals_daemon.detectors.rank_lost import find_lost
 from trainvitals_daemon.detectors.straggler import Straggler
 from trainvitals_daemon.ingest.vigil import Vigil
 from trainvitals_daemon.merge.partial import RankFrame
@@ -39,6 +40,21 @@ def test_rank_that_is_resumed_a_moment_after_the_others_is_no_hang():
     stopped = Presence(1, FORWARD, stopped_seconds=3600)
     assert hang(Presence(0, FORWARD, awake_seconds=0.5), stopped) is None
     assert hang(Presence(0, FORWARD, awake_seconds=6), stopped).culprit.rank == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "error", "is_lost"),
+    [
+        (Activity(6, "between"), Activity(7, "backward", waiting=True), "RuntimeError", True),
+        (Activity(6, "between"), Activity(6, "between", waiting=True), "RuntimeError", False),
+        (Activity(6, "between"), Activity(7, "forward"), "OSError", False),
+        (Activity(6, "between"), Activity(90, "backward", waiting=True), "RuntimeError", False),
+        (Activity(7, "forward", waiting=True), Activity(7, "backward", waiting=True), "RuntimeError", False),
+    ],
+)
+def test_exit_is_a_loss_only_if_it_is_why_another_failed(own, other, error, is_lost):
+    ranks = [Presence(0, own, ending=Ending(0, True)), Presence(1, other, ending=Ending(1, True, error))]
+    assert (find_lost(ranks, True, 60) is not None) == is_lost
 
 
 @pytest.mark.skipif(LINUX < (6, 15), reason="the kernel forgets the status")

@@ -121,13 +121,26 @@ def test_stopped_rank(lab, layout, phase):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("fault", "phase", "cause"),
-    [("kill", "backward", "signal 9|vanished"), ("raise", "forward", "ZeroDivisionError")],
+    [
+        ("kill", "backward", "signal 9|vanished"),
+        ("raise", "forward", "ZeroDivisionError"),
+        ("exit", "data", "rank 2 exited between steps 11 and 12, while rank"),
+    ],
 )
 def test_lost_rank(lab, layout, fault, phase, cause):
     job = run(lab, layout, fault=fault, phase=phase, dies=True)
 
     alert = assert_alert(job, kind="rank_lost", severity="critical", step=AT, rank=2, phase=phase)
     assert re.search(cause, alert["message"])
+
+
+def test_rank_that_exits_between_micro_batches(lab):
+    job = run(lab, "ddp", fault="exit", phase="data", parts=2, dies=True)
+    assert_alert(job, kind="rank_lost", step=AT, rank=2)
+
+
+def test_rank_that_ctrl_c_reaches_first_is_not_lost(lab):
+    assert run(lab, "ddp", fault="interrupt", phase="data", dies=True).alerts == []
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

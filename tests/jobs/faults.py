@@ -75,6 +75,8 @@ def _effects(pause):
         "kill": _signalled(signal.SIGKILL),
         "terminate": _signalled(signal.SIGTERM),
         "raise": lambda tensor: 1 / 0,
+        "exit": lambda tensor: sys.exit(3),
+        "interrupt": _signalled(signal.SIGINT),
         "deadlock": lambda tensor: time.sleep(pause) or tensor,
     }
 

@@ -14,6 +14,8 @@ class Ending(NamedTuple):
     error: str = ""
     # Its exit code, or the signal as a negative one. None if the process was gone too soon to tell.
     code: int | None = None
+    # By Ctrl-C.
+    interrupted: bool = False
 
 
 class Presence(NamedTuple):

@@ -21,9 +21,8 @@ def find_lost(ranks: Sequence[Presence], all_here: bool, now: float) -> Finding 
     ending, first = ended[0]
     are_all_gone = len(ended) == len(ranks)
     was_asked = ending.code in _ASKED_TO_STOP
-    if not _is_fault(ending) and not was_asked:
-        # The job may be ending, and then a launcher kills whoever is slow to leave.
-        return None
+    if _is_own_wish(ending):
+        return _left_early(ended) if are_all_gone or now - ended[-1][0].at >= _GRACE_SECONDS else None
     if not are_all_gone and now - ending.at < (_GRACE_WHEN_ASKED_SECONDS if was_asked else _GRACE_SECONDS):
         return None
     if was_asked and are_all_gone and not any(other.error for other, _ in ended):
@@ -45,6 +44,34 @@ def find_lost(ranks: Sequence[Presence], all_here: bool, now: float) -> Finding 
     message = f"{rank_list(sorted(alike))} {_cause(ending)}{first.whereabouts()}"
     culprit = Culprit(rank=None if alike[1:] else first.rank, phase=first.phase())
     return Finding("critical", message, culprit, first.next_step() or None)
+
+
+def _left_early(ended: list[tuple[Ending, Presence]]) -> Finding | None:
+    """When a job ends, a launcher kills whoever is slow to leave. So only those that trained on count."""
+    first = ended[0][1]
+    # One that left a wait was itself let down.
+    if first.activity is None or first.activity.waiting or any(ending.interrupted for ending, _ in ended):
+        return None
+    if not (stranded := [rank.rank for ending, rank in ended if _is_stranded(ending, rank, first)]):
+        return None
+    left = [it.rank for ending, it in ended if _is_own_wish(ending) and it.progress() == first.progress()]
+    message = (
+        f"{rank_list(sorted(left))} exited{first.whereabouts()}, while {rank_list(sorted(stranded))} went on"
+    )
+    culprit = Culprit(rank=None if left[1:] else first.rank, phase=first.phase())
+    return Finding("critical", message, culprit, first.next_step())
+
+
+def _is_stranded(ending: Ending, rank: Presence, first: Presence) -> bool:
+    waits = rank.activity is not None and rank.activity.waiting
+    # Phases repeat from one micro-batch to the next.
+    is_level = waits and rank.progress() == first.progress() and rank.phase() != "data"
+    went_on = (is_level or rank.progress() > first.progress()) and rank.next_step() <= first.next_step() + 1
+    return went_on and (ending.code == -signal.SIGTERM or (bool(ending.error) and waits))
+
+
+def _is_own_wish(ending: Ending) -> bool:
+    return not _is_fault(ending) and ending.code not in _ASKED_TO_STOP
 
 
 def _is_fault(ending: Ending) -> bool:

@@ -84,7 +84,8 @@ class Vigil:
         at, code = self._released
         if farewell is None:
             return Ending(at, False, code=code)
-        return Ending(at, True, printable(farewell.error) if self._watcher or self.sees_process else "")
+        error = printable(farewell.error) if self._watcher or self.sees_process else ""
+        return Ending(at, True, error, interrupted=farewell.interrupted)
 
     def _on_release(self) -> None:
         """A dying process closes its files just before its parent can reap it, and its status is there."""

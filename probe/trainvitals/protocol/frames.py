@@ -201,6 +201,10 @@ class Phases(NamedTuple):
     waiting: float
 
 
+# How many of them, from the first, are a rank's own work.
+OWN_PHASES = Phases._fields.index("waiting")
+
+
 class StepFrame(Struct, tag=True, omit_defaults=True):
     """One rank's share of a step. Several optimizers, or logging afterwards, give a step several."""
 
@@ -257,6 +261,8 @@ class Farewell(Struct, tag=True):
     sequence: Natural
     # The class of the exception that is ending the process.
     error: Name = ""
+    # By Ctrl-C.
+    interrupted: bool = False
 
 
 class Pointer(Struct, tag=True):

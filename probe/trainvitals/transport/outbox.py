@@ -47,7 +47,7 @@ class Outbox:
         self._standing: Standing | None = None
         self._link: Link | None = None
         self._greeted_with: object = None
-        self._error = ""
+        self._cause = "", False
 
     def post(self, draft: Draft, standing: Standing) -> None:
         step_source = standing.step_source
@@ -95,7 +95,7 @@ class Outbox:
         return True
 
     def close(self, patient: bool = True) -> None:
-        self._error = _fatal_error() if patient else ""
+        self._cause = _cause_of_exit() if patient else ("", False)
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS * patient
         self.send_arrived()
         while self.waiting and time.monotonic() < deadline:
@@ -115,7 +115,7 @@ class Outbox:
 
     def _say_farewell(self) -> None:
         if self._link is not None and self._link.farewell_at is None:
-            self._greet().send(frames.Farewell(self._process, self._next_sequence(), self._error))
+            self._greet().send(frames.Farewell(self._process, self._next_sequence(), *self._cause))
 
     def _greet(self) -> Link:
         assert self._identity is not None
@@ -142,9 +142,11 @@ class Outbox:
         return self._sequence
 
 
-def _fatal_error() -> str:
-    """A script's exception has been printed by now. That of a forked child is still on its way out."""
+def _cause_of_exit() -> tuple[str, bool]:
+    """The error's class, and whether it was Ctrl-C."""
+    # A script's exception has been printed by now. That of a forked child is still on its way out.
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     if isinstance(error, SystemExit) and error.code:
         error = error.__context__
-    return type(error).__name__[: frames.MAX_NAME_LENGTH] if isinstance(error, Exception) else ""
+    name = type(error).__name__[: frames.MAX_NAME_LENGTH] if isinstance(error, Exception) else ""
+    return name, isinstance(error, KeyboardInterrupt)
