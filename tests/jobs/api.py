@@ -24,10 +24,17 @@ def logging():
     for step in (1, 2, 3):
         loss = loss_at(model, step)
         for call in range(2):
-            trainvitals.log(score=torch.tensor(10.0 * rank + call), tokens=100, position_loss=[step, rank])
+            trainvitals.log(
+                score=torch.tensor(10.0 * rank + call),
+                tokens=[[100], [30, 70]][call],
+                position_loss=[step, rank],
+            )
         trainvitals.log(
             sample_ids=torch.tensor([2**40 + rank, step]), lr=7, ratio=float("inf"), junk=object()
         )
+        # Rank 1's lengths never differ, and must not stand for the job.
+        trainvitals.log(ragged=[1, 2])
+        trainvitals.log(ragged=[3] if (step, rank) == (2, 0) else [3, 4])
         loss.backward()
         optimizer.step()
         if step == 2:

@@ -8,6 +8,8 @@ def test_logged_values_reach_their_steps(lab):
 
     assert probed.column("score") == [5.5] * 3
     assert probed.column("position_loss") == [[1, 0.5], [2, 0.5], [3, 0.5]]
+    assert probed.column("ragged") == [[2, 3], None, [2, 3]]
+    assert [log.count("log(ragged=...) is empty") for log in probed.logs] == [1, 0]
     assert probed.column("tokens") == [400] * 3
     assert probed.column("val_loss") == [None, 1, 1.5]
     assert [loss == 42 for loss in probed.column("loss")] == [False, True, False]

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from trainvitals.protocol import totals
 from trainvitals.protocol.catalogue import TABLES
-from trainvitals.protocol.frames import MAX_STEP, Clip, Logged, Phases, Place
+from trainvitals.protocol.frames import Clip, Logged, Phases, Place
 from trainvitals.protocol.proofs import Testimony
 from trainvitals_daemon.merge.partial import RankFrame
 from trainvitals_daemon.text import printable
@@ -33,7 +34,7 @@ class RankStep:
     def of(cls, items: Sequence[RankFrame]) -> "RankStep":
         if len(items) == 1 and not (frame := items[0].frame).logged and frame.skipped is not None:
             return cls(items, frame.loss, False, frame.tokens, frame.seconds)
-        loss, tokens = (_pooled(_logs(items, name)) for name in ("loss", "tokens"))
+        loss, tokens = (_pooled(items, name) for name in ("loss", "tokens"))
         # A long step is sent in parts, and the job may have ended before the last.
         has_ended = any(item.frame.skipped is not None for item in items)
         inferred = _sum(item.frame.loss for item in items)
@@ -41,9 +42,9 @@ class RankStep:
         inferred = inferred if has_ended or not math.isfinite(inferred or 0) else None
         return cls(
             items,
-            float(np.mean(loss.total)) / loss.calls if loss else inferred,
+            cast(float, loss.total) / loss.calls if loss else inferred,
             loss is not None,
-            float(np.sum(tokens.total)) if tokens else _sum(item.frame.tokens for item in items if has_ended),
+            cast(float, tokens.total) if tokens else _sum(item.frame.tokens for item in items if has_ended),
             _sum(item.frame.seconds for item in items),
         )
 
@@ -57,10 +58,7 @@ class RankStep:
 
     @property
     def phases(self) -> Phases | None:
-        laps = [item.frame.phases for item in self.items if item.frame.skipped is not None]
-        if len(laps) == 1:
-            return laps[0]
-        return Phases(*map(sum, zip(*filter(None, laps), strict=True))) if laps and all(laps) else None
+        return totals.add_phases([item.frame.phases for item in self.items if item.frame.skipped is not None])
 
     @property
     def testimonies(self) -> list[Testimony]:
@@ -75,10 +73,8 @@ class RankStep:
 
     @property
     def batch_fingerprint(self) -> int | None:
-        parts = [
-            item.frame.batch_fingerprint for item in self.items if item.frame.batch_fingerprint is not None
-        ]
-        return sum(parts) % MAX_STEP if parts else None
+        parts = (item.frame.batch_fingerprint for item in self.items)
+        return totals.add_fingerprints([part for part in parts if part is not None])
 
     def row(self) -> Row:
         last, phases, batch = self.items[-1], self.phases, self.batch_fingerprint
@@ -182,7 +178,7 @@ def _rates(items: Sequence[RankFrame]) -> Row:
 def _logged(items: Sequence[RankFrame]) -> Row:
     row = {}
     for name in dict.fromkeys(name for item in items for name in item.frame.logged):
-        if name not in ("loss", "tokens") and (pooled := _pooled(_logs(items, name))):
+        if name not in ("loss", "tokens") and (pooled := _pooled(items, name)):
             taken = name in TABLES["steps"] or name.startswith(("lr/", "logged/"))
             row[printable(f"logged/{name}" if taken else name)] = np.divide(
                 pooled.total, pooled.calls
@@ -190,16 +186,11 @@ def _logged(items: Sequence[RankFrame]) -> Row:
     return row
 
 
-def _logs(items: Sequence[RankFrame], name: str) -> list[Logged]:
-    return [item.frame.logged[name] for item in items if name in item.frame.logged]
-
-
-def _pooled(logs: list[Logged]) -> Logged | None:
-    """None also for vectors of different lengths, which have no mean."""
-    if not logs or len({np.shape(log.total) for log in logs}) > 1 or not np.size(logs[0].total):
+def _pooled(items: Sequence[RankFrame], name: str) -> Logged | None:
+    if not (logs := [item.frame.logged[name] for item in items if name in item.frame.logged]):
         return None
-    with np.errstate(all="ignore"):
-        return Logged(np.sum([log.total for log in logs], axis=0).tolist(), sum(log.calls for log in logs))
+    pooled = totals.add_logs(name, [log.total for log in logs], sum(log.calls for log in logs))
+    return None if pooled.total == [] else pooled
 
 
 def _sum(values: Iterable[float | None]) -> float | None:

@@ -13,7 +13,7 @@ from trainvitals import notices
 from trainvitals.cycle.measurement import Forward, Measurement, Scaled
 from trainvitals.devices import Marker
 from trainvitals.kernels.reading import Reading
-from trainvitals.protocol import frames, summary
+from trainvitals.protocol import frames, summary, totals
 from trainvitals.protocol.proofs import Proof, Testimony
 from trainvitals.protocol.summary import Floats
 from trainvitals.signals.timing import Lap
@@ -194,28 +194,21 @@ class Draft:
     def _add_own_facts(self, frame: frames.StepFrame) -> None:
         """What tells this rank from the others."""
         frame.peak_memory, frame.fresh_state_at = self.peak_memory, self.fresh_state_at
-        laps = [lap.phases() for lap in self.laps]
-        if laps and None not in laps:
-            frame.phases = frames.Phases(*map(sum, zip(*filter(None, laps), strict=True)))
+        frame.phases = totals.add_phases([lap.phases() for lap in self.laps])
         frame.compiled = any(lap.compiled for lap in self.laps)
-        if self.batches:
-            frame.batch_fingerprint = sum(int(batch.value[0]) for batch in self.batches) % frames.MAX_STEP
+        frame.batch_fingerprint = totals.add_fingerprints([int(batch.value[0]) for batch in self.batches])
         for entries, sums in self.fingerprints:
             frame.fingerprinted += frames.pack_entry_ids(entries)
             frame.fingerprints += frames.pack_floats(sums.value)
 
     def _logged_totals(self) -> dict[str, frames.Logged]:
-        totals: dict[str, tuple[Floats, int, bool]] = {}
+        calls = defaultdict(list)
         for name, reading, is_scalar in self.logged:
-            total, calls, _ = totals.get(name, (np.zeros(len(reading.value)), 0, is_scalar))
-            # Vectors of different lengths have no mean; the latest length wins.
-            if len(total) != len(reading.value):
-                total, calls = np.zeros(len(reading.value)), 0
-            totals[name] = (total + reading.value, calls + 1, is_scalar)
-        return {
-            name: frames.Logged(float(total[0]) if is_scalar else total.tolist(), calls)
-            for name, (total, calls, is_scalar) in totals.items()
-        }
+            calls[name].append(reading.value[0] if is_scalar else reading.value)
+        logged = {name: totals.add_logs(name, values, len(values)) for name, values in calls.items()}
+        for name in (name for name, log in logged.items() if log.total == []):
+            notices.note(f"log({name}=...) is empty on steps in which it is given several lengths.")
+        return logged
 
 
 def _packed(scaled: Scaled) -> bytes:
