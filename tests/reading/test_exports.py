@@ -132,3 +132,13 @@ def test_a_failed_export_leaves_the_old_file(spiky, tmp_path):
     (path := tmp_path / "mine").write_text("mine")
     done = trainvitals("export", spiky, "--format", "expert-freq", "-o", path, check=False)
     assert ("has no counts of experts" in done.stderr, path.read_text()) == (True, "mine")
+
+
+def test_the_suffix_never_misnames_the_contents(spiky, tmp_path):
+    trainvitals("export", spiky, "-o", packed := tmp_path / "steps.JSONL.gz")
+    assert pd.read_json(packed, lines=True)["grad_norm"].max() == 77
+
+    done = trainvitals("export", spiky, "-o", path := tmp_path / "steps.json", check=False)
+    assert ("there is no .json export" in done.stderr, path.exists()) == (True, False)
+    trainvitals("export", spiky, "--format", "jsonl", "-o", path)
+    assert len(pd.read_json(path, lines=True)) == 5000

@@ -52,3 +52,11 @@ def test_in_a_terminal_beside_a_running_job(daemon, folder):
         shows("status 0\n icanon")
     finally:
         tmux("kill-server")
+
+
+def test_a_daemons_ended_run_is_shown_from_any_folder(daemon):
+    rank = Rank(daemon.endpoint, run="over")
+    rank.step(1, loss=2.5)
+    rank.close()
+    eventually(lambda: [attempt for attempt in daemon.status().attempts if attempt.finished])
+    assert re.search(r"over +1 +2\.5", trainvitals("top", "--endpoint", daemon.endpoint, cwd="/").stdout)

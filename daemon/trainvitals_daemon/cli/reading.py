@@ -1,6 +1,7 @@
 """The commands that read a run."""
 
 import contextlib
+import gzip
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -30,6 +31,8 @@ class Format(StrEnum):
 
 
 _BINARY = (Format.xlsx, Format.parquet, Format.tensorboard)
+# CSV under such a name would pass for what it is not.
+_FOREIGN_SUFFIXES = ("json", "ndjson", "tsv", "xls", "ods", "feather", "arrow", "zip", "bz2", "xz", "zst")
 _SOURCE_HELP = "A run folder, ARCHIVE/RUN, live or finished, or another trainer's log."
 Source = Annotated[Path, Argument(help=_SOURCE_HELP)]
 AllAttempts = Annotated[bool, Option("--all-attempts", help="Also the steps that a later attempt ran again.")]
@@ -77,8 +80,8 @@ def export(
     from trainvitals_daemon.reports import events, export, layouts
     from trainvitals_daemon.terminal.console import progress
 
-    suffix = output.suffix.lower()[1:] if output else ""
-    format = format or Format.__members__.get(suffix, Format.csv)
+    name = output.name.lower() if output else ""
+    format = format or _format_of(name.removesuffix(".gz"))
     if format in _BINARY and output is None and sys.stdout.isatty():
         raise UserError(f"{format} is not for a terminal; give a path with -o")
     write = {
@@ -101,7 +104,8 @@ def export(
         if format is Format.tensorboard and output and "tfevents" not in output.name:
             output.mkdir(parents=True, exist_ok=True)
             output /= f"events.out.tfevents.0.trainvitals.{table.value}"
-        with output.open("wb") if output else contextlib.nullcontext(standard_output) as file:
+        create = gzip.open if output and output.suffix.lower() == ".gz" else open
+        with create(output, "wb") if output else contextlib.nullcontext(standard_output) as file:
             file.write(first)
             file.writelines(pieces)
 
@@ -111,7 +115,7 @@ def plot(
     source: Source,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="DIR", show_default="SOURCE/figures; for a log, ./NAME-figures"),
+        Option("--output", "-o", metavar="DIR", show_default="SOURCE/figures, else ./NAME-figures"),
     ] = None,
     steps: Steps = None,
     all_attempts: AllAttempts = False,
@@ -134,9 +138,7 @@ def report(
     ],
     output: Annotated[
         Path | None,
-        Option(
-            "--output", "-o", metavar="FILE", show_default="SOURCE/report.html; for a log, ./NAME-report.html"
-        ),
+        Option("--output", "-o", metavar="FILE", show_default="SOURCE/report.html, else ./NAME-report.html"),
     ] = None,
     steps: Steps = None,
     all_attempts: AllAttempts = False,
@@ -189,6 +191,15 @@ def top(
     from trainvitals_daemon.terminal.top import watch
 
     watch(source, settings.load(config, {"endpoint": endpoint, "keys": keys}), every, once)
+
+
+def _format_of(name: str) -> Format:
+    suffix = Path(name).suffix[1:]
+    if suffix in _FOREIGN_SUFFIXES:
+        raise UserError(
+            f"there is no .{suffix} export; use .csv, .jsonl, .xlsx or .parquet, or give --format"
+        )
+    return Format.__members__.get(suffix, Format.csv)
 
 
 def print_json(result: object) -> None:

@@ -16,6 +16,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from trainvitals.protocol.frames import Phases
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.analysis.wording import figure
 from trainvitals_daemon.archive.format import RUN_FILE
@@ -32,7 +33,6 @@ from trainvitals_daemon.text import printable
 _MOST_RUNS, _MOST_INCIDENTS = 6, 4
 _KEY = re.compile(rb"\x1b\[[0-9;]*.|\x1bO?.|.", re.DOTALL)
 _MOVES = {b"j": 1, b"\x1b[B": 1, b"\t": 1, b"k": -1, b"\x1b[A": -1}
-_PHASES = ("data", "forward", "backward", "optimizer", "waiting")
 
 
 class _Watched(NamedTuple):
@@ -82,10 +82,13 @@ class Top:
     def _watched(self) -> list[_Watched]:
         """Live runs first. Without a source, those of every daemon here and of the archive."""
         answers = daemons(self._loaded.endpoint, self._loaded.keys).values()
-        attempts = (it for answer in answers for it in answer.attempts if it.folder and not it.finished)
-        live = {Path(attempt.folder).resolve(): attempt for attempt in attempts}
+        attempts = [it for answer in answers for it in answer.attempts if it.folder]
+        live = {Path(it.folder).resolve(): it for it in attempts if not it.finished}
+        served = [
+            Path(it.folder) for it in attempts if self._source is None and os.access(it.folder, os.R_OK)
+        ]
         archive = self._source or Path(self._loaded.archive).expanduser()
-        stored = sorted(runs_in(archive), key=last_change, reverse=True)
+        stored = sorted([*runs_in(archive), *served], key=last_change, reverse=True)
         paths = [*live, *stored] if self._source is None else stored or [self._source]
         watched = [_Watched(path, live.get(path)) for path in dict.fromkeys(map(Path.resolve, paths))]
         return sorted(watched, key=lambda it: it.status is None)
@@ -162,7 +165,7 @@ def _details(run: Run, glance: Glance, status: AttemptStatus | None, height: int
             table.add_row(*cells, style=STYLES["critical"] if it.value is None else None)
         yield from (_heading("Worst layers"), table)
     if ranks:
-        table = _table("rank", "host", "now", "at step", "loss", *_PHASES, "GiB")
+        table = _table("rank", "host", "now", "at step", "loss", *Phases._fields, "GiB")
         for cells in ranks[:rank_rows]:
             table.add_row(*cells)
         yield from (
@@ -176,7 +179,7 @@ def _ranks(rows: list[Row], status: AttemptStatus | None) -> list[list[Text]]:
     now = {it.rank: f"{it.step} {it.phase}" for it in (status.live_ranks if status else ()) if it.phase}
     table = []
     for row in rows:
-        times = (None if (it := row[f"{phase}_seconds"]) is None else f"{it:.3f}" for phase in _PHASES)
+        times = (None if (it := row[f"{phase}_seconds"]) is None else f"{it:.3f}" for phase in Phases._fields)
         loss, memory = None if row["loss"] is None else figure(row["loss"]), row["peak_memory_bytes"]
         cells = [row["rank"], row["host"], now.pop(row["rank"], None), row["step"], loss, *times]
         table.append(_cells([*cells, None if memory is None else f"{memory / (1 << 30):.1f}"]))
