@@ -94,10 +94,11 @@ def test_set_changes_a_live_run_from_the_step_named(lab):
         ["zero_threshold=1"],
         ["signals=atention"],
         ["interval=2", "--run", "other"],
+        ["ranks=1-7"],
     ]
     job = lab.probed("selecting.changed", commands=commands)
 
-    assert [code for code, _ in job.results[0]] == [0, 0, 1, 1, 1, 1]
+    assert [code for code, _ in job.results[0]] == [0, 0, 1, 1, 1, 1, 1]
     hints = [
         "from step 5",
         "from step 7",
@@ -105,6 +106,7 @@ def test_set_changes_a_live_run_from_the_step_named(lab):
         "cannot change",
         "did you mean attention",
         "no live run is",
+        "its last is 0",
     ]
     assert all(hint in text for hint, (_, text) in zip(hints, job.results[0], strict=True)), job.results[0]
     assert (steps_with(job, "param"), steps_with(job, "grad")) == ([1, 2, 3, 4], [1, 2, 3, 4, 5, 6, 8])

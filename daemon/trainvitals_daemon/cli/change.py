@@ -6,7 +6,7 @@ from trainvitals.protocol.frames import Request
 from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.errors import UserError
 from trainvitals_daemon.ingest.status import ask, daemons
-from trainvitals_daemon.ingest.steering import live_settings
+from trainvitals_daemon.ingest.steering import granted, live_settings
 from trainvitals_daemon.text import printable
 
 _ANSWER_SECONDS = 10
@@ -19,10 +19,11 @@ def change(loaded: Settings, assignments: Sequence[str], run: str | None, first_
     given = dict(text.split("=", 1) for text in assignments)
     live_settings(given)
     address, name = _find(loaded, run or loaded.run)
-    answer = ask(address, _ANSWER_SECONDS, request=Request(name, first_step, given), key_folder=loaded.keys)
+    request = Request(name, first_step, given)
+    answer = ask(address, _ANSWER_SECONDS, request=request, key_folder=loaded.keys)
     if answer is None or answer.refusal is not None:
         raise UserError(answer.refusal if answer else f"the daemon on {address} did not answer")
-    return f"{name}: {printable(' '.join(assignments))} from step {answer.granted_from}"
+    return granted(request, answer.granted_from)
 
 
 def _find(loaded: Settings, run: str) -> tuple[str, str]:

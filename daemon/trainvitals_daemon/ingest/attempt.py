@@ -152,6 +152,8 @@ class Attempt:
                 f"this daemon only forwards; give the root's address: --endpoint {self._upstream} --keys DIR"
             )
         values = live_settings(request.settings)
+        if min(values.get("ranks", ()), default=0) >= (size := self._first.world_size):
+            raise UserError(f"the job has none of these ranks; its last is {size - 1}")
         silences = values.pop("silence", None)
         self._alarm.check(silences or ())
         from_step = first_step = request.first_step or self.steering.newest_step

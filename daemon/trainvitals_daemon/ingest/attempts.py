@@ -12,6 +12,7 @@ from trainvitals_daemon.ingest.access import is_privileged, may_act_for
 from trainvitals_daemon.ingest.attempt import Attempt
 from trainvitals_daemon.ingest.services import Services
 from trainvitals_daemon.ingest.status import AttemptStatus
+from trainvitals_daemon.ingest.steering import granted
 from trainvitals_daemon.sinks.prometheus import RunMetrics
 from trainvitals_daemon.text import printable
 
@@ -76,5 +77,5 @@ class Attempts:
         if not named:
             raise UserError(f"no live run is called {request.run!r}")
         first_step = named[-1].grant(request)
-        _log.info("%s: %s from step %d", request.run, printable(str(request.settings)), first_step)
+        _log.info("%s", granted(request, first_step))
         return first_step

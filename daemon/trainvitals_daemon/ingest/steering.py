@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from trainvitals.protocol import settings
-from trainvitals.protocol.frames import Change, Greeting
+from trainvitals.protocol.frames import Change, Greeting, Request
 from trainvitals.protocol.selection import SETTABLE_KEYS, Selection
 from trainvitals.protocol.spelling import plain_key
 from trainvitals_daemon.errors import UserError
+from trainvitals_daemon.text import printable
 
 # A rank hears only when a step ends, and the daemon answers within about this long.
 _NOTICE_SECONDS = 0.5
@@ -102,6 +103,11 @@ class Steering:
 def _after(serial: int) -> int:
     """The time, so that a restarted daemon's numbers go on rising."""
     return max(time.time_ns() // 1000, serial + 1)
+
+
+def granted(request: Request, first_step: int | None) -> str:
+    assignments = " ".join(map("=".join, request.settings.items()))
+    return f"{request.run}: {printable(assignments)} from step {first_step}"
 
 
 def live_settings(given: Mapping[str, object]) -> dict[str, Any]:
