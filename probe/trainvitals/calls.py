@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from trainvitals import notices, private
 from trainvitals.boundary import guarded
+from trainvitals.compiled.paths import EXPERTS, TAP
 from trainvitals.hooks import state
 from trainvitals.layouts.world import ranks_of
 from trainvitals.protocol.frames import MAX_STEP
@@ -61,13 +62,13 @@ class Calls:
         if not private.is_compiling():
             state.session.panel.activations.tap(name, tensor)
         elif self._taps_when_compiled and type(tensor) is Tensor and not private.is_exporting():
-            torch.ops.trainvitals.value(tensor.detach(), f"#{name}")
+            torch.ops.trainvitals.value(tensor.detach(), f"{TAP}{name}")
 
     def experts(self, name: str, counts: object) -> None:
         if not private.is_compiling():
             state.session.panel.experts.report(name, counts)
         elif self._taps_when_compiled and type(counts) is Tensor and not private.is_exporting():
-            torch.ops.trainvitals.value(counts.detach(), f"%{name}")
+            torch.ops.trainvitals.value(counts.detach(), f"{EXPERTS}{name}")
 
     @guarded("inputs()")
     def inputs(

@@ -12,6 +12,8 @@ from trainvitals_daemon.merge.scalars import Row
 
 Schema = dict[str, pl.DataType]
 FLOATS = pl.List(pl.Float64)
+# Where only `name` is known: its block, and that block's stack.
+BLOCK_IN_NAME = r"^((.*?)\.\d+)(?:\.|$)"
 _BY_KIND: Schema = {"list": pl.List(pl.Int64), "floats": FLOATS, "object": pl.String()}
 # The lists that do not hold whole numbers. A router may report weights for counts.
 _BY_NAME: Schema = {

@@ -1,5 +1,6 @@
 """The archive's names and encodings, shared by its writer, its reader and `export`."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -69,6 +70,16 @@ def segments_in(folder: Path) -> list[Segment]:
             first, last = (int(it) if it else None for it in match.group(3, 4))
             found[key] = Segment(*key, first, last, path)
     return sorted(found.values(), key=lambda segment: segment[:2])
+
+
+def forwarder_mark(endpoint: str) -> str:
+    """Ends the folder's name for a daemon that forwards, so that it shares that folder with no other."""
+    return f".node-{hashlib.sha256(endpoint.encode()).hexdigest()[:8]}"
+
+
+def is_forwarder(node: Path) -> bool:
+    """Its root has the whole rows."""
+    return re.fullmatch(r".+\.node-\w{8}", node.name) is not None
 
 
 def read_run_file(folder: Path) -> RunFile:

@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import re
 import statistics
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
@@ -26,8 +25,6 @@ _log = logging.getLogger(__name__)
 ALL_STEPS = range(-(1 << 62), 1 << 62)
 _LAST_ROWS = 5
 _RECENT_BYTES = 2 << 20
-# Of a daemon that forwards to another, which has the whole rows.
-_FORWARDER = re.compile(r".+\.node-\w{8}")
 
 
 class Run:
@@ -172,7 +169,7 @@ class Run:
             node: {segment.attempt for segment in format.segments_in(node / "steps")}
             for node in _folders(self.folder / format.NODES)
         }
-        merged = {attempt for node in ran if not _FORWARDER.fullmatch(node.name) for attempt in ran[node]}
+        merged = {attempt for node in ran if not format.is_forwarder(node) for attempt in ran[node]}
         newest = max((attempt for attempts in ran.values() for attempt in attempts), default=0)
         segments = []
         for node in ran:
@@ -181,7 +178,7 @@ class Run:
                 folders = [it for it in _folders(node / table) if not signals or it.name in signals]
             for folder in folders:
                 found = format.segments_in(folder)
-                if _FORWARDER.fullmatch(node.name):
+                if format.is_forwarder(node):
                     found = [segment for segment in found if segment.attempt not in merged]
                 if self._last_bytes is not None:
                     found = [it for it in found if it.attempt == newest]
@@ -231,7 +228,7 @@ def last_change(folder: Path) -> float:
 
 def end_losses(folder: Path, attempt: int) -> tuple[float, float] | None:
     """The loss with which an attempt began and ended, from only its first and last segments."""
-    folders = sorted(_folders(folder / format.NODES), key=lambda node: bool(_FORWARDER.fullmatch(node.name)))
+    folders = sorted(_folders(folder / format.NODES), key=format.is_forwarder)
     nodes = (format.segments_in(node / "steps") for node in folders)
     segments = next(filter(None, ([it for it in node if it.attempt == attempt] for node in nodes)), None)
     try:

@@ -9,18 +9,24 @@ from trainvitals_daemon.archive import format
 NODE, SEGMENT = "\0node", "\0segment"
 # Each of their rows stands alone.
 _NOT_SIGNALS = ("steps", "ranks", "alerts")
-_CSV_KEYS = ("rank", "micro_batch", "signal", "name", "cycle")
+_CSV_KEYS = ("signal", "name", "rank", "micro_batch", "cycle")
 
 
 def deciding_columns(table: str) -> list[str]:
     """Those that `latest` needs."""
     wholeness = ("sampled_fraction",) if table in format.CSV_TABLES else ("missing_ranks", "partial")
-    return ["attempt", *_key(table), "revision", *(name for name in wholeness if name in TABLES[table])]
+    return [
+        "attempt",
+        "step",
+        *row_key(table),
+        "revision",
+        *(name for name in wholeness if name in TABLES[table]),
+    ]
 
 
 def latest(rows: pl.DataFrame, table: str) -> pl.DataFrame:
     """Of one attempt. The rows of a step stay in the order in which the model made them."""
-    key = _key(table)
+    key = ["step", *row_key(table)]
     is_plain = rows["revision"].max() == 0 and rows.select(key).hash_rows().n_unique() == len(rows)
     if not is_plain:
         rows = rows.sort(NODE, SEGMENT, maintain_order=True)
@@ -40,8 +46,9 @@ def latest(rows: pl.DataFrame, table: str) -> pl.DataFrame:
     return rows.drop(NODE, SEGMENT).sort(order, maintain_order=True)
 
 
-def _key(table: str) -> list[str]:
-    return ["step", *(name for name in ROW_KEYS.get(table, _CSV_KEYS) if name in TABLES[table])]
+def row_key(table: str) -> list[str]:
+    """The columns that tell the rows of one step apart."""
+    return [name for name in ROW_KEYS.get(table, _CSV_KEYS) if name in TABLES[table]]
 
 
 def _lacks(table: str) -> pl.Expr | None:

@@ -85,8 +85,7 @@ def name_for(run: str, uid: int) -> str:
 
 
 def node_folder(assignment: Assignment, forwards_from: str | None) -> Path | None:
-    """A daemon that forwards names its endpoint, so that it shares its folder with no other."""
-    mark = f".node-{hashlib.sha256(forwards_from.encode()).hexdigest()[:8]}" if forwards_from else ""
+    mark = format.forwarder_mark(forwards_from) if forwards_from else ""
     return assignment.folder and assignment.folder / format.NODES / (folder_name(socket.gethostname()) + mark)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from trainvitals_daemon.archive.columns import best_known
+from trainvitals_daemon.archive.columns import BLOCK_IN_NAME, best_known
 from trainvitals_daemon.archive.runs import folder_name
 from trainvitals_daemon.charts.grids import Thinner, natural_order, summed
 from trainvitals_daemon.charts.model import Heat, Line, Lines, Sheet, broken, coloured
@@ -17,7 +17,6 @@ _MOST_EXPERT_LINES = 8
 _PANELS_ON_A_SHEET = 12
 # Fewer make no distribution. The figure of scalars has them.
 _FEWEST_ELEMENTS = 16
-_BLOCK = r"^(.*?\.\d+)(?:\.|$)"
 
 
 def experts(survey: Survey) -> Iterator[Sheet]:
@@ -83,7 +82,9 @@ def histograms(survey: Survey) -> Iterator[Sheet]:
             name = pl.col("name")
             rows = rows.with_columns(
                 counts=pl.concat_list(outside, "counts") / pl.col("sampled_fraction"),
-                name=pl.coalesce(name.str.extract(_BLOCK), name.str.replace(r"\.(?:weight|bias)$", "")),
+                name=pl.coalesce(
+                    name.str.extract(BLOCK_IN_NAME), name.str.replace(r"\.(?:weight|bias)$", "")
+                ),
             )
             elements = pl.col("counts").list.sum().sum().over("attempt", "step", "signal", "name")
             yield from (rows.with_columns(name=pl.lit("")), rows.filter(elements >= _FEWEST_ELEMENTS))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from trainvitals.protocol.frames import Phases
 from trainvitals_daemon.archive.columns import best_known
 from trainvitals_daemon.charts.grids import Grid, Thinner, natural_order
 from trainvitals_daemon.charts.model import Heat, Lines, Sheet, coloured
@@ -18,10 +19,7 @@ _COLLAPSE = {
     "mean_cosine": "Mean cosine",
 }
 _ATTENTION = {"max_logit": "Largest logit", "entropy": "Entropy, in nats"}
-_PHASES = {
-    f"{it}_seconds": f"{it.capitalize()}, seconds"
-    for it in ("data", "forward", "backward", "optimizer", "waiting")
-}
+_PHASES = {f"{it}_seconds": f"{it.capitalize()}, seconds" for it in Phases._fields}
 _MOST_RANK_LINES = 16
 _SCALARS_ON_A_SHEET = 8
 

@@ -36,7 +36,7 @@ class ActivationGrowth:
         if not len(rows):
             return UNSEEN
         ids, records = tensors.ids[rows], tensors.records[rows]
-        sizes = np.sqrt(summary.sum_of_squares(records) / records[:, summary.COUNT])
+        sizes = summary.rms(records)
         slots = self._levels.slots(map(index.name, ids.tolist()))
         usual = self._levels.usual(slots, _BASELINE_STEPS)
         ratios = sizes / usual

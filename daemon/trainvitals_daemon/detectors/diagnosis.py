@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,46 +14,35 @@ from trainvitals_daemon.detectors.origin import OUTLYING, Origin, find_origin, u
 from trainvitals_daemon.merge.index import TensorIndex
 from trainvitals_daemon.merge.scalars import RankStep
 from trainvitals_daemon.merge.step import MergedStep
+from trainvitals_daemon.merge.window import Window
 from trainvitals_daemon.text import printable
 
 NONFINITE_KINDS = ("nonfinite", "skipped_steps")
 NUMERICAL_KINDS = (*NONFINITE_KINDS, "grad_spike", "loss_spike", "divergence", "activation_growth")
-# How far back a detector can date an incident and still have it diagnosed, and archived in full.
-RECENT_STEPS = 16
 _HEALTHY_STEPS = 5
 _LAYERS_SHOWN = 5
 _SAMPLES_KEPT, _SAMPLES_QUOTED = 64, 8
 
 
-def steps_to_remember(merged: MergedStep) -> int:
-    """Fewer in a large job, since each holds every rank's activations."""
-    return RECENT_STEPS if len(merged.ranks) <= 256 else _HEALTHY_STEPS + 2
-
-
 class Diagnosis:
     def __init__(self) -> None:
-        self._recent: dict[int, MergedStep] = {}
-        self._healthy: deque[MergedStep] = deque()
+        self._recent, self._healthy = Window(), Window()
         self._latest: tuple[MergedStep, bool, Culprit] | None = None
 
     def remember(self, merged: MergedStep, is_healthy: bool) -> None:
         if merged.tensors is None:
             return
         is_new = merged.step not in self._recent
-        self._recent[merged.step] = merged
-        while len(self._recent) > steps_to_remember(merged):
-            del self._recent[min(self._recent)]
+        self._recent.add(merged)
         if is_new and is_healthy and not merged.row.get("skipped"):
-            self._healthy.append(merged)
-            while len(self._healthy) > steps_to_remember(merged):
-                self._healthy.popleft()
+            self._healthy.add(merged)
 
     def explain(self, kind: str, finding: Finding, merged: MergedStep) -> Finding:
         """From the first abnormal step, and from this one if that has no answer."""
         if kind not in NUMERICAL_KINDS or merged.tensors is None:
             return finding
         since = merged.step if finding.since is None else finding.since
-        healthy = [each for each in self._healthy if each.step < since][-_HEALTHY_STEPS:]
+        healthy = [each for each in self._healthy.values() if each.step < since][-_HEALTHY_STEPS:]
         first = merged if since == merged.step else self._recent.get(since, merged)
         nonfinite = kind in NONFINITE_KINDS
         if self._latest is None or self._latest[0] is not first or self._latest[1] != nonfinite:

@@ -37,7 +37,7 @@ class Flow(NamedTuple):
 
 
 def sizes_of(records: Floats) -> Floats:
-    return np.where(records[:, summary.NONFINITE] > 0, np.inf, summary.statistics(records)["rms"])
+    return np.where(records[:, summary.NONFINITE] > 0, np.inf, summary.rms(records))
 
 
 def flow_of(rank: RankStep, index: TensorIndex) -> Flow:

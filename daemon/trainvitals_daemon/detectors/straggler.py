@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainvitals.protocol.frames import Phases
+from trainvitals.protocol.frames import OWN_PHASES, Phases
 from trainvitals_daemon.detectors.finding import UNSEEN, Culprit, Finding, Verdict, critical_if
 from trainvitals_daemon.detectors.track import SUSTAINED, Streak
 from trainvitals_daemon.merge.scalars import RankStep
@@ -68,9 +68,11 @@ def _lengths(ranks: list[RankStep], slowest: int) -> list[float]:
 
 
 def _lag(ranks: list[RankStep]) -> _Lag | None:
-    phases = np.array([rank.phases for rank in ranks])[:, :-1]
+    phases = np.array([rank.phases for rank in ranks])[:, :OWN_PHASES]
     own = phases.sum(1)
     slowest = int(own.argmax())
+    if own[slowest] - own.min() < _SECONDS:
+        return None
     # Not the median: where ranks share cores, half of them can be slow by turns.
     both = np.delete([own, own * _lengths(ranks, slowest)], slowest, axis=1)
     others, fair = np.quantile(both, 0.75, axis=1, method="higher").tolist()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from trainvitals_daemon.archive.columns import BLOCK_IN_NAME
 from trainvitals_daemon.archive.reader import ALL_STEPS
 from trainvitals_daemon.importers.details import Details
 from trainvitals_daemon.importers.file import TORN, LogFile
@@ -36,7 +37,6 @@ _FILE = re.compile(r"(\w+)_(\d+)-(\d+)\.csv")
 _RANK = re.compile(r"(?:^|-)rank(\d+)(?:-|$)")
 _FIGURES = ("norm", "min", "max", "mean", "zeros", "nans")
 _SIDE = r"\.(input|output)(_\d+)?$"
-_BLOCK = r"^((.*?)\.\d+)(?:\.|$)"
 _BYTES_AT_ONCE = 16 << 20
 
 
@@ -205,9 +205,9 @@ def _as_ours(rows: pl.DataFrame) -> pl.DataFrame:
         nonfinite=pl.when(nans > 0).then(nans).when(norm.is_finite()).then(0),
         sampled_fraction=1.0,
         layer=pl.coalesce(
-            name.str.extract(_BLOCK), pl.when(is_module).then(name), name.str.replace(r"\.\w+$", "")
+            name.str.extract(BLOCK_IN_NAME), pl.when(is_module).then(name), name.str.replace(r"\.\w+$", "")
         ),
-        stack=name.str.extract(_BLOCK, 2),
+        stack=name.str.extract(BLOCK_IN_NAME, 2),
     )
 
 

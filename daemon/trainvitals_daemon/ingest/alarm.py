@@ -14,7 +14,7 @@ from trainvitals_daemon.archive.format import STATE_PREFIX
 from trainvitals_daemon.archive.reader import end_losses
 from trainvitals_daemon.archive.runs import Assignment
 from trainvitals_daemon.detectors import hang, memory, rank_lost
-from trainvitals_daemon.detectors.diagnosis import NUMERICAL_KINDS, RECENT_STEPS
+from trainvitals_daemon.detectors.diagnosis import NUMERICAL_KINDS
 from trainvitals_daemon.detectors.incidents import Event, Incidents, describe
 from trainvitals_daemon.detectors.presence import Presence
 from trainvitals_daemon.errors import UserError
@@ -23,9 +23,10 @@ from trainvitals_daemon.ingest.services import Services
 from trainvitals_daemon.ingest.steering import Steering
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
+from trainvitals_daemon.merge.window import RECENT_STEPS
 from trainvitals_daemon.sinks.prometheus import RunMetrics
 
-_RECENT_STEPS = 64
+_TIMED_STEPS = 64
 _SAVE_SECONDS, _SAVING_SHARE = 2.0, 0.005
 
 _log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Alarm:
         earlier = end_losses(assignment.folder, self._attempt - 1) if assignment.folder else None
         self._incidents = Incidents(self._rules, self._standing_silences, earlier)
         metrics.kinds = tuple(dict.fromkeys((*metrics.kinds, *(rule.name for rule in self._rules))))
-        self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._set_silences: tuple[Silence, ...] = ()
         self._state_path = node_folder and node_folder / f"{STATE_PREFIX}{self._attempt:04}"
         self._judged_up_to, self._save_at, self._is_saved = -1, 0.0, True

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from trainvitals_daemon.archive.tail import Extent, Novelty
 from trainvitals_daemon.archive.writer import AttemptWriter
-from trainvitals_daemon.detectors.diagnosis import steps_to_remember
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
+from trainvitals_daemon.merge.window import Window
 
 # What a script logs just after its optimizer step should not cost every step a second row.
 _HOLD_SECONDS = 2.0
@@ -37,7 +37,7 @@ class Recorder:
             step: _Written(revision, not extent.missing_ranks)
             for step, (revision, extent) in sorted(tail.items())
         }
-        self._recent: deque[MergedStep] = deque()
+        self._recent = Window()
         self._detailed: deque[range] = deque(maxlen=_MAX_RANGES)
         self._newest = -1
 
@@ -58,14 +58,8 @@ class Recorder:
 
     def add(self, merged: MergedStep, now: float) -> None:
         self._held[merged.step] = merged, self._held.get(merged.step, (merged, now))[1]
-        if merged.step > self._newest:
-            self._newest = merged.step
-            self._recent.append(merged)
-            while len(self._recent) > steps_to_remember(merged):
-                self._recent.popleft()
-        else:
-            revised = (merged if old.step == merged.step else old for old in self._recent)
-            self._recent = deque(revised)
+        self._newest = max(self._newest, merged.step)
+        self._recent.add(merged)
 
     def keep_detail(self, first_step: int, last_step: int) -> None:
         """For an incident's abnormal steps so far."""
@@ -82,8 +76,8 @@ class Recorder:
                 (it for it in self._detailed if it.start != steps.start or it.stop > steps.stop), _MAX_RANGES
             )
             self._detailed.append(steps)
-            for merged in self._recent:
-                if merged.step in steps and merged.step not in self._held:
+            for step, merged in sorted(self._recent.items()):
+                if step in steps and step not in self._held:
                     self._write_detail(merged)
 
     def holds(self, step: int) -> bool:

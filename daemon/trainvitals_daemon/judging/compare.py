@@ -41,11 +41,10 @@ def compare(a: Run, b: Run, preset: Preset, rtol: float | None = None, atol: flo
     a, b = a.latest_course(), b.latest_course()
     is_half = any(run.whole().frame("inputs")["half_precision"].any() for run in (a, b))
     tolerance, findings = Tolerance(RTOLS[preset][is_half] if rtol is None else rtol, atol), Findings()
-    steps = sorted(_steps_of(a, "steps") & _steps_of(b, "steps"))
     compare_inputs(a, b, findings)
-    compare_steps(a, b, tolerance, findings)
+    steps = compare_steps(a, b, tolerance, findings)
     judge = EvidenceJudge(tolerance, findings)
-    for span in _stretches(sorted(_steps_of(a, "evidence") | _steps_of(b, "evidence")), _EVIDENCE_STEPS):
+    for span in _stretches(sorted(_evidence_steps(a) | _evidence_steps(b)), _EVIDENCE_STEPS):
         if _is_before_any(span[0], findings):
             judge.compare(a.between(*span), b.between(*span))
     for span in _stretches(steps, _TENSOR_STEPS):
@@ -85,8 +84,8 @@ def _verdict(departures: list[Departure], compared: dict[str, int], steps: list[
     return "same", f"on all {len(steps):,} steps that both ran"
 
 
-def _steps_of(run: Run, table: str) -> set[int]:
-    return {step for chunk in run.chunks(table, columns=()) for step in chunk["step"].unique()}
+def _evidence_steps(run: Run) -> set[int]:
+    return {step for chunk in run.chunks("evidence", columns=()) for step in chunk["step"].unique()}
 
 
 def _stretches(steps: list[int], length: int) -> list[tuple[int, int]]:

@@ -18,13 +18,13 @@ _WEIGHTS = ("update", "param")
 _ATTENTION_BIAS = r"(?i)(attn|attention|qkv).*bias$"
 
 
-def paired(*frames: pl.DataFrame, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
-    """B's columns end in `_b`."""
-    a, b = (it.unique(keys, keep="last", maintain_order=True) for it in frames)
+def paired(a: pl.DataFrame, b: pl.DataFrame, *, keys: tuple[str, ...] = ("step",)) -> pl.DataFrame:
+    """Rows from two runs' `latest_course`, in which no step comes twice. B's columns end in `_b`."""
     return a.join(b, keys, suffix="_b", maintain_order="left")
 
 
-def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> None:
+def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> list[int]:
+    """Returns the steps that both ran."""
     columns = ("loss", "grad_norm", "reported_grad_norm", "lr")
     norm = pl.coalesce("grad_norm", "reported_grad_norm")
     frames = [run.frame("steps", columns=columns).with_columns(norm) for run in (a, b)]
@@ -48,6 +48,7 @@ def compare_steps(a: Run, b: Run, tolerance: Tolerance, findings: Findings) -> N
             findings.note(
                 f"Neither run has a finite loss on {len(spoilt):,} of the steps, first on {spoilt[0]}."
             )
+    return both["step"].to_list()
 
 
 def _loss_factor(both: pl.DataFrame, tolerance: Tolerance) -> float:

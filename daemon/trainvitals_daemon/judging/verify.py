@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from msgspec import Struct
 
+from trainvitals.protocol.proofs import audit_verdict
 from trainvitals_daemon.analysis.wording import figure
 from trainvitals_daemon.archive.reader import Run
 from trainvitals_daemon.importers.log import Log
@@ -118,7 +119,11 @@ def _operators(run: Run) -> list[Row]:
         key = row["phase"], row["operator"]
         worst[key] = max(worst.get(key, row), row, key=lambda it: it["excess"])
     return [
-        row | {"worst": worst.get((row["phase"], row["operator"]))}
+        row
+        | {
+            "verdict": audit_verdict(row["calls"], row["failed"], row["skipped"]),
+            "worst": worst.get((row["phase"], row["operator"])),
+        }
         for row in rows.agg(counts, first_failure, pl.col("reason").drop_nulls().last()).to_dicts()
     ]
 
@@ -126,4 +131,4 @@ def _operators(run: Run) -> list[Row]:
 def _audit(operators: list[Row]) -> Iterator[_Part]:
     for row in operators:
         wrong = (row["step"], f"{row['operator']} in {row['phase']}") if row["failed"] else None
-        yield row["calls"] > row["skipped"], bool(wrong), wrong
+        yield row["verdict"] != "skipped", bool(wrong), wrong

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainvitals.protocol.catalogue import ROW_KEYS, TABLES
 from trainvitals_daemon.archive.reader import Run
+from trainvitals_daemon.archive.revisions import row_key
 from trainvitals_daemon.detectors.incidents import describe
 from trainvitals_daemon.importers.event_files import event_record
 from trainvitals_daemon.merge.scalars import Row
@@ -23,7 +23,6 @@ _NOT_FIGURES = (
     "shape",
     "differing_ranks",
 )
-_TENSOR_KEYS = ("signal", "name", "rank", "micro_batch", "cycle")
 _STRING = 7
 
 
@@ -34,7 +33,7 @@ def as_tensorboard(run: Run, table: str) -> Iterator[bytes]:
         (attempt, step): time for attempt, step, time in known.select("attempt", "step", "time").iter_rows()
     }
     yield event_record(wall_time=min(times.values(), default=0), file_version="brain.Event:2")
-    keys = [name for name in ROW_KEYS.get(table, _TENSOR_KEYS) if name in TABLES[table]]
+    keys = row_key(table)
     for place, rows in itertools.groupby(run.each_row(table), itemgetter("attempt", "step")):
         if values := [value for row in rows for value in _values(table, keys, row)]:
             yield event_record(wall_time=times.get(place, 0), step=place[1], summary={"value": values})

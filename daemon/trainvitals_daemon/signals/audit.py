@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from trainvitals.protocol.proofs import Audited
+from trainvitals.protocol.proofs import Audited, audit_verdict
 from trainvitals_daemon.merge.scalars import RankStep, Row
 from trainvitals_daemon.text import printable
 
 
 def summary_rows(ranks: Sequence[RankStep]) -> Iterator[Row]:
     for labels, it in _operators(ranks):
-        verdict = "fail" if it.failed else "pass" if it.calls > it.skipped else "skipped"
         counts = {"calls": it.calls, "failed": it.failed, "skipped": it.skipped}
-        yield labels | {"verdict": verdict, **counts, "reason": printable(it.reason) or None}
+        yield labels | {"verdict": audit_verdict(**counts), **counts, "reason": printable(it.reason) or None}
 
 
 def detail_rows(ranks: Sequence[RankStep]) -> Iterator[Row]:

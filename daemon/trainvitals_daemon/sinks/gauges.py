@@ -11,7 +11,7 @@ import numpy as np
 
 from trainvitals.protocol import summary
 from trainvitals.protocol.catalogue import METRICS
-from trainvitals.protocol.frames import Phases
+from trainvitals.protocol.frames import OWN_PHASES, Phases
 from trainvitals_daemon.merge.scalars import Row
 from trainvitals_daemon.merge.step import MergedStep
 from trainvitals_daemon.merge.tensors import Tensors
@@ -41,7 +41,9 @@ def details(latest: MergedStep, periodic: MergedStep, most: int) -> Iterator[Ran
 
 def _of_ranks(latest: MergedStep, periodic: MergedStep, most: int) -> Iterator[Ranking]:
     """Of the ranks that work longest, and of those that use the most memory."""
-    timed = [(sum(rank.phases[:-1]), rank.number, rank.phases) for rank in latest.ranks if rank.phases]
+    timed = [
+        (sum(rank.phases[:OWN_PHASES]), rank.number, rank.phases) for rank in latest.ranks if rank.phases
+    ]
     slowest: list[Sample] = [
         ("rank_phase_seconds", (str(rank), phase), seconds)
         for _, rank, phases in heapq.nlargest(most, timed)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from trainvitals.protocol.frames import OWN_PHASES, Phases
 from trainvitals_daemon.analysis.series import LOSS_COLUMNS, best_series, read_curves, series
 from trainvitals_daemon.analysis.wording import SOURCES, figure
 from trainvitals_daemon.archive.reader import Run
@@ -82,7 +83,7 @@ def glance_at(run: Run) -> Glance:
 def latest_ranks(run: Run) -> list[Row]:
     """Each rank's last row, the one with the most work of its own first."""
     rows = run.recent().frame("ranks").unique("rank", keep="last")
-    work = pl.sum_horizontal(f"{phase}_seconds" for phase in ("data", "forward", "backward", "optimizer"))
+    work = pl.sum_horizontal(f"{phase}_seconds" for phase in Phases._fields[:OWN_PHASES])
     return rows.sort(work, "rank", descending=[True, False]).to_dicts()
 
 

@@ -13,6 +13,8 @@ from trainvitals_daemon.terminal.analysis import facts_table
 from trainvitals_daemon.terminal.console import STYLES, wide_console
 from trainvitals_daemon.text import printable
 
+_AUDIT_COLUMNS = ("phase", "operator", "verdict", "calls", "failed", "skipped")
+
 
 def print_comparison(comparison: Comparison) -> None:
     console, style = wide_console(), STYLES[LEVELS[comparison.verdict]]
@@ -25,10 +27,9 @@ def print_comparison(comparison: Comparison) -> None:
 def print_verification(verification: Verification) -> None:
     console = wide_console()
     if verification.operators:
-        table = Table("phase", "operator", "verdict", "calls", "failed", "skipped", "", box=SIMPLE_HEAD)
+        table = Table(*_AUDIT_COLUMNS, "", box=SIMPLE_HEAD)
         for row in sorted(verification.operators, key=lambda it: (it["phase"] != "forward", it["operator"])):
-            verdict = "fail" if row["failed"] else "pass" if row["calls"] > row["skipped"] else "skipped"
-            cells = (row["phase"], row["operator"], verdict, row["calls"], row["failed"], row["skipped"])
+            cells = (row[name] for name in _AUDIT_COLUMNS)
             texts = (Text(printable(str(cell))) for cell in (*cells, _remark(row)))
             table.add_row(*texts, style=STYLES["critical"] if row["failed"] else None)
         console.print(table)

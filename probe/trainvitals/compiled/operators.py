@@ -11,15 +11,12 @@ from torch import Tensor
 
 from trainvitals import private
 from trainvitals.boundary import guarded
+from trainvitals.compiled.paths import EXPERTS, FROM_BLOCK, TAP
 from trainvitals.compiled.tracing import PART
 from trainvitals.cycle.passes import IGNORED, Call, Visit
 from trainvitals.hooks import state
 from trainvitals.protocol.frames import NO_CYCLE, NO_STAGE
 from trainvitals.structure.sites import Role, Site
-
-# A path starts with one of these: from the model's root, from the block being called, or a name that the
-# script gave to tap or experts.
-FROM_ROOT, FROM_BLOCK, TAP, EXPERTS = "/", ".", "#", "%"
 
 _library = torch.library.Library("trainvitals", "DEF")
 _library.define("value(Tensor output, str path) -> ()")

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 import trainvitals
 from trainvitals import notices, private
+from trainvitals.compiled.paths import FROM_BLOCK, FROM_ROOT
 from trainvitals.cycle.passes import IGNORED
 from trainvitals.hooks import patches, state
 from trainvitals.layouts.survey import Declared, survey
@@ -74,7 +75,7 @@ def _observed(variables: Any, tracer: Any, module: Module, result: Any) -> Any:
     if not _takes_operators(tracer) or type(example).__name__ != "FakeTensor":
         notices.note(_UNSUPPORTED)
         return result
-    from trainvitals.compiled.operators import FROM_BLOCK, FROM_ROOT, operators
+    from trainvitals.compiled.operators import operators
 
     def call(target: Any, tensor: Any, *constants: object) -> Any:
         arguments = [tensor, *map(variables.ConstantVariable.create, constants)]

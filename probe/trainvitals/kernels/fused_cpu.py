@@ -14,6 +14,7 @@ import numpy as np
 from numba import float32, int32, types
 from numba.extending import intrinsic, overload
 
+from trainvitals.kernels.kinds import BFLOAT16, FLOAT16, FLOAT32
 from trainvitals.protocol.summary import (
     ABS_SUM,
     COUNT,
@@ -31,7 +32,6 @@ from trainvitals.protocol.summary import (
     Indices,
 )
 
-FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
 _BLOCK = 4096
 _Compiler = Callable[[Callable[..., Any]], Any]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from trainvitals.protocol.proofs import Deviation
+from trainvitals.protocol.spelling import dtype_name
 from trainvitals.protocol.summary import Floats
 
 # Of an element's size plus the typical one's. They leave room for the rounding of long sums.
@@ -65,8 +66,8 @@ class Rerun:
                 shaken = shaken or self._run(written, partial(_shaken, by=self._rounding(coarsest)))
                 moved = _errors(shaken[at].double().numpy(), expected, torch.float64)
                 allowed = allowed + _CONDITIONING * moved[np.isfinite(moved)].max(initial=0)
-            names = list(map(_name, self._given[:16]))
-            yield _deviation(actual, expected, errors, allowed, names, _name(result.dtype), block)
+            names = list(map(dtype_name, self._given[:16]))
+            yield _deviation(actual, expected, errors, allowed, names, dtype_name(result.dtype), block)
 
     def _run(
         self, written: Callable[[Any, Any, Any], list[Any]], copy: Callable[[Tensor], Tensor]
@@ -132,7 +133,3 @@ def _deviation(
     return Deviation(
         excess <= 1, given, dtype, list(actual.shape), *largest[0], *largest[1], balance, excess, block
     )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -13,14 +13,19 @@ from trainvitals import notices, private
 from trainvitals.boundary import guarded
 from trainvitals.kernels import fused_cuda, portable
 from trainvitals.kernels.chunks import Chunks
+from trainvitals.kernels.kinds import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from trainvitals.kernels.reading import Array, Reading
 from trainvitals.layouts import dtensor
 from trainvitals.layouts.dtensor import PLAIN_TYPES
 from trainvitals.protocol import summary
 from trainvitals.protocol.summary import Floats, Indices
 
-# In the order of fused_cpu's kinds, which cannot be imported without loading Numba.
-_FUSED_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+_FUSED_KINDS = {
+    torch.float32: FLOAT32,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.float64: FLOAT64,
+}
 
 
 class Summariser:

@@ -112,3 +112,7 @@ class Testimony(Struct, omit_defaults=True):
     def size(self) -> int:
         packed = sum(600 + len(it.values) + len(it.indices) for it in self.proofs)
         return packed + sum(200 + len(it.rows) for it in self.fed) + 2000 * len(self.audited)
+
+
+def audit_verdict(calls: int, failed: int, skipped: int) -> Literal["pass", "fail", "skipped"]:
+    return "fail" if failed else "pass" if calls > skipped else "skipped"

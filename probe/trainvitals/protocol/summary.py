@@ -80,6 +80,12 @@ def sum_of_squares(records: Floats) -> Floats:
 
 
 @np.errstate(all="ignore")
+def rms(records: Floats) -> Floats:
+    """Over the finite elements, and NaN without any."""
+    return np.sqrt(sum_of_squares(records) / (records[:, COUNT] - records[:, NONFINITE]))
+
+
+@np.errstate(all="ignore")
 def statistics(records: Floats) -> dict[str, Floats]:
     """The columns that users see, NaN where a figure is unknown or has no meaning."""
     finite = records[:, COUNT] - records[:, NONFINITE]
@@ -95,7 +101,7 @@ def statistics(records: Floats) -> dict[str, Floats]:
         "mean": records[:, MEAN] * signed,
         "var": records[:, M2] / finite * signed,
         "norm": np.sqrt(squares),
-        "rms": np.sqrt(squares / finite),
+        "rms": rms(records),
         "min": records[:, MIN] * signed,
         "max": records[:, MAX] * signed,
         "abs_mean": records[:, ABS_SUM] / finite,

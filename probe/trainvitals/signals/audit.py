@@ -21,7 +21,7 @@ from trainvitals.cycle.trainee import Stepping
 from trainvitals.kernels.rerun import TOLERANCES, Rerun
 from trainvitals.kernels.summarise import is_readable
 from trainvitals.layouts import dtensor
-from trainvitals.protocol.proofs import Audited
+from trainvitals.protocol.proofs import Audited, audit_verdict
 from trainvitals.signals.collector import Collector
 from trainvitals.signals.nested import nodes_behind
 from trainvitals.structure.sites import Role, Site
@@ -165,8 +165,8 @@ class Audit(Collector):
         draft.testimony.audited += audited
         if audited:
             failed = [f"{it.operator} in {it.phase}" for it in audited if it.failed]
-            checked = sum(it.calls > it.skipped for it in audited)
-            verdict = f"FAILED: {', '.join(failed)}" if failed else "all pass"
+            checked = sum(audit_verdict(it.calls, it.failed, it.skipped) != "skipped" for it in audited)
+            verdict = f"FAILED: {', '.join(failed)}" if failed else "all pass" if checked else "no verdict"
             counts = f"{checked} operators checked, {len(audited) - checked} skipped"
             notices.say(f"audit of step {draft.step}: {counts}; {verdict}")
 

@@ -17,6 +17,7 @@ from trainvitals.layouts import dtensor
 from trainvitals.layouts.holding import Holding
 from trainvitals.protocol.proofs import MAX_KEPT_VALUES, STAGES, Proof, Stage
 from trainvitals.protocol.selection import watch_of
+from trainvitals.protocol.spelling import dtype_name
 from trainvitals.signals.collector import Collector
 from trainvitals.structure.sites import Site
 from trainvitals.transport.manifest import fit_name
@@ -129,7 +130,7 @@ class Evidence(Collector):
             "known" if places else "in order" if held.in_order else "unknown"
         )
         *figures, digest = exact.read(host, held.shape, places)
-        dtype = str(host.dtype).removeprefix("torch.")
+        dtype = dtype_name(host.dtype)
         where = (
             fit_name(name),
             stage,

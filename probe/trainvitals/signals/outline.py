@@ -9,6 +9,7 @@ from trainvitals import notices
 from trainvitals.boundary import guarded
 from trainvitals.cycle.passes import Call
 from trainvitals.layouts.world import rank_and_world_size
+from trainvitals.protocol.spelling import dtype_name
 from trainvitals.signals.collector import Collector
 from trainvitals.signals.nested import tensors_in
 from trainvitals.structure.sites import Role, Site
@@ -83,9 +84,7 @@ def _shapes(value: object) -> str:
 
 
 def _shape(tensor: Tensor) -> str:
-    return (
-        f"{str(tensor.dtype).removeprefix('torch.')}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
-    )
+    return f"{dtype_name(tensor.dtype)}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
 
 
 def _aligned(rows: Sequence[tuple[str, ...]]) -> Iterable[str]:
