@@ -35,6 +35,8 @@ def test_tcp_beyond_loopback_is_refused_without_keys(folder, flag):
 def test_only_keys_on_the_list_can_write_or_set(folder):
     trainvitals("keygen", folder / "keys")
     trainvitals("keygen", folder / "own")
+    # It sorts first, and must not replace the nodes' own.
+    trainvitals("keygen", folder / "keys", "--name", "alice")
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder / "keys").iterdir()} == {0o600}
     assert "no key is ever overwritten" in trainvitals("keygen", folder / "keys", check=False).stderr
     # It has the root's public key, and a secret one of its own making.

@@ -6,17 +6,15 @@ from pathlib import Path
 
 import zmq.auth
 
-from trainvitals.protocol.keys import ROOT
+from trainvitals.protocol.keys import NODE, ROOT
 from trainvitals_daemon.errors import UserError
-
-_NODE = "node"
 
 
 def make_keys(folder: Path, name: str | None) -> str:
     """Returns what to do with them."""
     if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name):
         raise UserError(f"a key's name is letters, digits, _ and -, not {name!r}")
-    names = [ROOT, _NODE] if name is None else [name]
+    names = [ROOT, NODE] if name is None else [name]
     if taken := [path for each in names for path in sorted(folder.glob(f"{each}.key*"))]:
         raise UserError(f"{taken[0]} exists, and no key is ever overwritten; --name adds another")
     mask = os.umask(0o077)

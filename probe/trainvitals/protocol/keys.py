@@ -4,7 +4,7 @@ from pathlib import Path
 
 import zmq
 
-ROOT = "root"
+ROOT, NODE = "root", "node"
 
 
 def load(path: Path) -> tuple[bytes, bytes | None]:
@@ -22,13 +22,13 @@ def load(path: Path) -> tuple[bytes, bytes | None]:
 
 
 def secure_client(socket: "zmq.Socket[bytes]", address: str, keys: str) -> None:
-    """Before it connects. A folder with several secret keys gives the first that is not the root's."""
+    """Before it connects. A folder with several secret keys gives the nodes' own, and the root's last."""
     socket.ipv6 = "[" in address
     if keys and address.startswith("tcp://"):
         folder = Path(keys).expanduser()
-        secrets = sorted(folder.glob("*.key_secret"), key=lambda path: (path.stem == ROOT, path))
+        secrets = sorted(folder.glob("*.key_secret"), key=lambda it: (it.stem != NODE, it.stem == ROOT, it))
         socket.curve_serverkey = load(folder / f"{ROOT}.key")[0]
-        use_secret(socket, secrets[0] if secrets else folder / "node.key_secret")
+        use_secret(socket, secrets[0] if secrets else folder / f"{NODE}.key_secret")
 
 
 def use_secret(socket: "zmq.Socket[bytes]", path: Path) -> None:
