@@ -52,9 +52,19 @@ def test_a_symptom_whose_signal_is_off_again_does_not_keep_its_incident_open(dae
     assert found == [(40, 45, ["attention_logit_growth"]), (80, 80, [])]
 
 
+def test_overflow_that_skips_every_step_pages_once(lab):
+    job = lab.probed("faults.drifts", fault="overflow")
+    assert summary(job, "step", "symptoms") == [("activation_growth", 40, ["skipped_steps"])]
+
+
 def test_fault_after_set_step_is_in_that_step(lab):
     job = lab.probed("faults.numbers_then_fails", dies=True)
-    assert summary(job, "step", "phase") == [("rank_lost", 3, "data")]
+    assert summary(job, "step", "phase", "last_healthy_step") == [("rank_lost", 3, "data", 2)]
+
+
+def test_collapsed_router_keeps_its_counts_through_a_new_survey(lab):
+    job = lab.probed("faults.collapses_unseen")
+    assert [row["counts"] for row in job.run.rows("experts")][3:] == [[0, 0, 32, 32]] * 3
 
 
 def test_evaluation_checkpoint_and_compilation_are_no_hang(impatient):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import trainvitals
+from examples import recurrent_moe
 from tests.jobs import layouts
 from tests.jobs.model import GPT, VOCABULARY, WIDTH, cross_entropy, seed_everything, state_of
 
@@ -181,6 +182,7 @@ def numbers_then_fails():
     optimizer, batches = torch.optim.SGD(model.parameters(), 1e-3), [torch.zeros(2, 4, dtype=torch.int64)] * 2
     for step in range(1, 4):
         trainvitals.set_step(step)
+        trainvitals.log(sample_ids=[step])
         if not batches:
             # Until the daemon has met the rank alive.
             time.sleep(1)
@@ -208,6 +210,20 @@ def resumed(checkpoint, first_step, steps, with_state, numbered):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint)
 
 
+def collapses_unseen():
+    """The example's router shows no choice. From step 4 on it gives every token to the same two experts."""
+    torch.manual_seed(0)
+    model = recurrent_moe.Block(recurrent_moe.Mixture())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(1, 7):
+        if step == 4:
+            model.mlp.router.register_forward_hook(lambda *args: args[2] + torch.tensor([0, 0, 99, 99]))
+            # The probe surveys the model anew, as it does for an incident's signals.
+            trainvitals.attach(model)
+        model(torch.randn(4, 8, recurrent_moe.WIDTH)).mean().backward()
+        optimizer.step()
+
+
 def drifts(fault):
     """From step 40 on, a fault within one block of a job on one rank."""
     model = GPT()
@@ -216,11 +232,14 @@ def drifts(fault):
         "growth": (block, lambda output: output * 300),
         "logits": (block.attn.q, lambda output: (output * 3e4).detach()),
         "collapse": (block, lambda output: output * 1e-3 + torch.arange(16.0) / 8),
+        "overflow": (block, lambda output: (output * 1e5).half().float()),
     }
+    scaler = torch.amp.GradScaler("cpu", enabled=fault == "overflow")
     for step in range(1, 56):
         if step == 40:
             changes[fault][0].register_forward_hook(lambda *args: changes[fault][1](args[2]))
         tokens = torch.randint(VOCABULARY, (4, 9), generator=torch.Generator().manual_seed(step))
         optimizer.zero_grad()
-        cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]).backward()
-        optimizer.step()
+        scaler.scale(cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])).backward()
+        scaler.step(optimizer)
+        scaler.update()

@@ -137,7 +137,8 @@ class Incidents:
             return []
         earlier = next((each for each in self._ended if (each.kind, each.step) == (kind, step)), None)
         incident = self._start(kind, step, finding)
-        incident.last_healthy_step = self.latest_step
+        # What a rank logged before it died makes a row of the step in which it did.
+        incident.last_healthy_step = self.latest_step and min(self.latest_step, step - 1)
         if earlier is not None:
             incident.revision = earlier.revision
             self._ended.remove(earlier)

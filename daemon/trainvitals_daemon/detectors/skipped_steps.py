@@ -11,7 +11,7 @@ _AT_THE_START = 32
 
 class SkippedSteps:
     kind = "skipped_steps"
-    follows = ("nonfinite", "divergence")
+    follows = ("nonfinite", "divergence", "activation_growth", "attention_logit_growth")
 
     def __init__(self) -> None:
         self._streak = Streak()

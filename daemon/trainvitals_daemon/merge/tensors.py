@@ -23,8 +23,8 @@ _TIE_TOLERANCE = 1e-5
 _SMALLEST_TIE = 64
 
 DISAGREEMENT = (
-    "ranks hold different values under one name ({signal} of {name}), so the layout is unknown and the "
-    "global value stays empty. If they are shards, declare them: trainvitals.attach(model, shards=...)"
+    "ranks hold different values under one name ({signal} of {name}), so the global value stays empty. "
+    "If they are shards, declare them: trainvitals.attach(model, shards=...)"
 )
 
 

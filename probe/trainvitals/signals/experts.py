@@ -81,8 +81,9 @@ class Experts(Collector):
         self._named: dict[tuple[Site | None, str], Site] = {}
         # The blocks in which the script reports by itself.
         self._told: set[str] = set()
-        # The mixtures whose experts have been seen to get just the tokens that chose them.
-        self._sparse: set[Site] = set()
+        # The mixtures whose experts have been seen to get just the tokens that chose them. By name, since
+        # an incident brings a new survey, and so new sites.
+        self._sparse: set[str] = set()
 
     def arrange(self, sites: Sequence[Site]) -> None:
         for site in sites:
@@ -185,12 +186,12 @@ class Experts(Collector):
         """Experts that get all the tokens, or as many as each other, may be masked afterwards or padded."""
         rows = np.array([routing.rows.get(index, 0) for index in range(routing.mixture.size)], dtype=float)
         if routing.selects and len(set(rows) - {0}) > 1:
-            self._sparse.add(site)
+            self._sparse.add(site.name)
         has_one_taker = rows.max() == rows.sum() == routing.tokens
-        return Reading(rows) if site in self._sparse or (routing.rows and has_one_taker) else None
+        return Reading(rows) if site.name in self._sparse or (routing.rows and has_one_taker) else None
 
     def _explain(self, site: Site) -> None:
-        if site.layer not in self._told and site not in self._sparse:
+        if site.layer not in self._told and site.name not in self._sparse:
             notices.note(_UNSEEN.format(site.class_name))
 
     def _measurement(self, site: Site, cycle: int, entropy: Reading, counts: Reading) -> Measurement:
