@@ -17,7 +17,9 @@ from tests.support.processes import DaemonProcess, eventually, free_port, trainv
 from tests.support.ranks import Rank
 from trainvitals.protocol import frames
 from trainvitals.protocol.ring import ring_path
+from trainvitals.protocol.settings import Settings
 from trainvitals_daemon.archive.reader import Run
+from trainvitals_daemon.cli import doctor
 from trainvitals_daemon.ingest.status import ask
 from trainvitals_daemon.source import default_output
 
@@ -113,6 +115,18 @@ def as_user(uid, action):
             os._exit(1)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@needs_root
+@pytest.mark.parametrize("mode", [0o3770, 0o755])
+def test_doctor_tells_a_user_outside_the_group(daemon, folder, mode):
+    folder.chmod(mode)
+
+    def examine():
+        lines = list(doctor._daemon_side(Settings(endpoint=daemon.endpoint)))
+        assert (lines[0][0], "join its group" in lines[1][1]) == ("FAIL", True)
+
+    as_user(ALICE, examine)
 
 
 @needs_root

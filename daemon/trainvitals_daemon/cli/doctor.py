@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from rich.console import Console
@@ -62,10 +63,19 @@ def _daemon_side(loaded: Settings) -> Iterator[_Line]:
     if not answers:
         yield "FAIL", f"no daemon answers on {loaded.endpoint}. Start one with `trainvitals daemon`."
         socket = endpoint.socket_path(loaded.endpoint)
-        if socket and socket.exists() and not os.access(socket, os.W_OK):
-            yield "note", f"{socket} exists, but this user may not use it"
+        for barred in filter(_is_barred, {socket or endpoint.SYSTEM_SOCKET, endpoint.SYSTEM_SOCKET}):
+            yield (
+                "note",
+                f"this user may not use {barred}. For a shared daemon, join its group and log in again.",
+            )
         if socket and (rings := rings_beside(socket)):
             yield "note", f"rings there hold steps that a daemon would pick up: {len(rings)}"
+
+
+def _is_barred(socket: Path) -> bool:
+    if os.access(socket, os.F_OK):
+        return not os.access(socket, os.W_OK)
+    return os.access(socket.parent, os.F_OK) and not os.access(socket.parent, os.X_OK)
 
 
 def _daemon(address: str, status: Status) -> Iterator[_Line]:

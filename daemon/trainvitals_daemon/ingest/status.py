@@ -1,6 +1,7 @@
 """What a daemon says about itself, for `doctor` and `run`."""
 
 import hashlib
+import os
 from typing import Literal
 
 import msgspec
@@ -75,7 +76,7 @@ def ask(
 ) -> Status | None:
     """None if no daemon answers."""
     path = endpoint.socket_path(address)
-    if path is not None and not path.is_socket():
+    if path is not None and not (os.access(path, os.W_OK) and path.is_socket()):
         return None
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
