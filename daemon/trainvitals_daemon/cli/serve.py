@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from typing import TYPE_CHECKING
 
 from trainvitals.protocol.settings import Settings
@@ -23,6 +24,8 @@ def start_daemon(settings: Settings, within_run: bool) -> "Daemon":
     logging.getLogger("trainvitals_daemon").setLevel(logging.WARNING if within_run else logging.INFO)
     # A full collection would otherwise walk every imported module.
     gc.freeze()
+    # During a scrape, ingest waits this long for the interpreter after each read and each NumPy call.
+    sys.setswitchinterval(0.0002)
     return Daemon(settings, shares_stderr=within_run)
 
 

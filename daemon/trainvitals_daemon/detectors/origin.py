@@ -1,7 +1,6 @@
 """Finds the first tensor of a step that was not finite, or far larger than in the healthy steps before."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -64,9 +63,11 @@ def find_origin(merged: MergedStep, healthy: Sequence[MergedStep], nonfinite: bo
 
 
 def usual(values: Iterable[Floats], length: int) -> Floats:
-    """The median of each element, over the arrays that know it."""
-    with warnings.catch_warnings(action="ignore"):
-        return np.nanmedian([np.full(length, np.nan), *values], axis=0)
+    """The median of each element, over the arrays that know it. NumPy's own would hold up the alert."""
+    ordered = np.sort([np.full(length, np.nan), *values], axis=0)
+    known, elements = (~np.isnan(ordered)).sum(0), np.arange(length)
+    middle: Floats = ordered[(known - 1) // 2, elements] / 2 + ordered[known // 2, elements] / 2
+    return middle
 
 
 @np.errstate(all="ignore")

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from trainvitals.protocol.frames import FrameError, Greeting, Identity, Request, StepFrame
+from trainvitals.protocol.frames import Entry, FrameError, Greeting, Identity, Request, StepFrame
 from trainvitals.protocol.selection import Selection
 from trainvitals_daemon.archive import runs
 from trainvitals_daemon.archive.tail import read_tail
@@ -71,9 +71,9 @@ class Attempt:
         )
         return same_job and runs.same_attempt(record, identity)
 
-    def greet(self, peer: Peer, greeting: Greeting) -> None:
+    def greet(self, peer: Peer, greeting: Greeting, new_entries: list[Entry]) -> None:
         rank = greeting.identity.rank
-        added = self._index.register(greeting.entries[len(peer.manifest) :], greeting.place)
+        added = self._index.register(new_entries, greeting.place)
         peer.manifest = np.concatenate([peer.manifest, added])
         peer.greet(greeting)
         if not self.roster.peers:

@@ -129,10 +129,11 @@ class Hub:
         identity, before = greeting.identity, peer.greeting and peer.greeting.identity
         if before and (before.rank, before.world_size) != (identity.rank, identity.world_size):
             raise FrameError("malformed", "a process changed its rank")
+        entries = peer.new_entries(greeting)
         attempt = self._attempt_of.get(peer) or self._attempts.join(
             identity, greeting.selection, peer.process, now
         )
-        attempt.greet(peer, greeting)
+        attempt.greet(peer, greeting, entries)
         self._attempt_of[peer] = attempt
 
     def _forget(self, peer: Peer) -> None:

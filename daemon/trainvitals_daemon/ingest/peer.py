@@ -1,13 +1,15 @@
 """One trainer process: its ring, its manifest, and which of its frames have been seen."""
 
 import contextlib
+import zlib
 from collections import deque
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
-from trainvitals.protocol.frames import Farewell, Greeting, StepFrame
+from trainvitals.protocol.frames import MAX_ENTRIES, Entry, Farewell, FrameError, Greeting, StepFrame
 from trainvitals.protocol.ring import RingReader, ring_path
 from trainvitals_daemon.detectors.presence import Presence
 from trainvitals_daemon.ingest.vigil import Vigil
@@ -21,6 +23,9 @@ _MAX_PARKED_BYTES = 16 << 20
 _REORDER_WINDOW = 4096
 _SILENCE_SECONDS = 3600
 _UNGREETED_SECONDS = 600
+_entries: msgspec.msgpack.Decoder[list[Entry]] = msgspec.msgpack.Decoder(
+    Annotated[list[Entry], msgspec.Meta(max_length=MAX_ENTRIES)]
+)
 
 
 class Peer:
@@ -35,6 +40,7 @@ class Peer:
         self.route: bytes | None = None
         self.greeting: Greeting | None = None
         self.manifest = np.empty((0, COLUMNS), np.int64)
+        self._listed: tuple[int, int] | None = None
         self._heard_at = now
         self.farewell: Farewell | None = None
         self.ended = False
@@ -91,8 +97,18 @@ class Peer:
         lost, self._lost = self._lost, 0
         return lost
 
+    def new_entries(self, greeting: Greeting) -> list[Entry]:
+        """Raises FrameError."""
+        if (len(greeting.entries), zlib.crc32(greeting.entries)) == self._listed:
+            return []
+        try:
+            return _entries.decode(greeting.entries)[len(self.manifest) :]
+        except ValueError as error:
+            raise FrameError("malformed", str(error)) from error
+
     def greet(self, greeting: Greeting) -> None:
-        self.greeting = msgspec.structs.replace(greeting, entries=[])
+        self._listed = len(greeting.entries), zlib.crc32(greeting.entries)
+        self.greeting = msgspec.structs.replace(greeting, entries=msgspec.Raw())
         self._vigil.meet(greeting.identity)
 
     def park(self, frame: StepFrame) -> None:

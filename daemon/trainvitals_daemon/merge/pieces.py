@@ -53,10 +53,10 @@ def _count_replicas_once(records: Floats, maybe_split: Mask, pieces: Indices) ->
     if len(pieces) == len(records):
         return counted, differs
     sizes = np.diff(pieces, append=len(records))
-    first = np.repeat(records[pieces], sizes, axis=0)
-    if first.tobytes() != records.tobytes():
+    first = np.repeat(records.take(pieces, axis=0), sizes, axis=0)
+    if (other_bits := first.view(np.int64) != records.view(np.int64)).any():
         tolerance = np.where(maybe_split, _COPY_TOLERANCE, _REPLICA_TOLERANCE)
-        differs = (first.view(np.int64) != records.view(np.int64)).any(1) & ~agree(first, records, tolerance)
+        differs = other_bits.any(1) & ~agree(first, records, tolerance)
     split = np.repeat(np.logical_or.reduceat(differs, pieces), sizes) & maybe_split
     if split.any():
         # Pieces of a constant, such as a zero-initialised output, agree too. They follow their neighbours.

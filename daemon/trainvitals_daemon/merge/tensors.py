@@ -43,9 +43,8 @@ class Tensors:
         return self.where(self.index.is_signal(self.ids, signal))
 
     def where(self, mask: Mask) -> "Tensors":
-        return Tensors(
-            self.index, self.ids[mask], self.records[mask], self.known[mask], self.has_nonfinite_gradient
-        )
+        records = self.records.compress(mask, axis=0)
+        return Tensors(self.index, self.ids[mask], records, self.known[mask], self.has_nonfinite_gradient)
 
     @np.errstate(all="ignore")
     def statistics(self, rows: Indices | slice = slice(None)) -> dict[str, Floats]:
@@ -82,7 +81,9 @@ def merge_tensors(index: TensorIndex, rows: Rows, whole_signals: Collection[str]
     known &= ~(conflicting | np.logical_or.reduceat(rows.doubtful[order], tensors))
 
     nonfinite = index.is_signal(identity[records[:, NONFINITE] > 0, TENSOR], "grad").any()
-    merged = summary.merge_runs(records[counted], summary.run_starts(identity[counted, TENSOR]))
+    if not counted.all():
+        identity, records = identity.compress(counted, axis=0), records.compress(counted, axis=0)
+    merged = summary.merge_runs(records, summary.run_starts(identity[:, TENSOR]))
     result = Tensors(index, ids, merged, known & ~np.isnan(merged[:, COUNT]), bool(nonfinite))
     return _pool_cycles(_without_ties(result))
 

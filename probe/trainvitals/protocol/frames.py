@@ -121,7 +121,8 @@ class Greeting(Struct, tag=True):
     sequence: Natural
     identity: Identity
     place: Place
-    entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
+    # A list of Entry. Most greetings repeat it, so it is decoded only when it has changed.
+    entries: msgspec.Raw
     notes: Annotated[list[str], _FEW] = []
     failed_parts: Annotated[list[Name], _FEW] = []
     selection: Selection = Selection()

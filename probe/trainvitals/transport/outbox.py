@@ -134,7 +134,8 @@ class Outbox:
             identity = msgspec.structs.replace(self._identity, interval=selection.interval)
             who = (self._process, self._next_sequence(), identity, place)
             said = (notices.notes, sorted(notices.failed_parts))
-            self._link.send(frames.Greeting(*who, entries, *said, selection, heard, fixed))
+            listed = msgspec.Raw(msgspec.msgpack.encode(entries))
+            self._link.send(frames.Greeting(*who, listed, *said, selection, heard, fixed))
         return self._link
 
     def _next_sequence(self) -> int:
