@@ -41,7 +41,10 @@ def with_raw(message, field, count, item):
 
 CASES = {
     "frame size": ("oversized", lambda: [bytes(frames.MAX_FRAME_BYTES + 1)]),
-    "tensors": ("malformed", lambda: [with_raw(frames.decode(greeting()), "entries", 3_000_000, ["a", ""])]),
+    "tensors": (
+        "malformed",
+        lambda: [with_raw(Greeting(PROCESS, 1, identity(), Place(), ()), "entries", 3_000_000, ["a", ""])],
+    ),
     "vectors": ("malformed", lambda: [with_raw(StepFrame(PROCESS, 1, 1, 0), "vectors", 4_000_000, [0, b""])]),
     "ranks": ("malformed", lambda: [greeting(world_size=frames.MAX_RANKS + 1)]),
     "name length": (
