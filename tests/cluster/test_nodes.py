@@ -196,10 +196,11 @@ def test_rank_that_dies_on_another_node_is_named_by_the_root(folder):
         ranks = job(cluster)
         train(ranks, range(1, 6))
         eventually(lambda: cluster.root.metric("step") == 5)
+        ranks[3].link.ring.mark(Activity(5, "between"))
         ranks[3].link.abandon()
 
         (alert,) = eventually(lambda: cluster.root.run("job").rows("alerts"))
-        assert (alert["kind"], alert["rank"], alert["last_healthy_step"]) == ("rank_lost", 3, 5)
+        assert [alert[key] for key in ("kind", "rank", "step", "last_healthy_step")] == ["rank_lost", 3, 6, 5]
 
 
 def test_restart_from_an_earlier_checkpoint_with_another_world_size(folder):
