@@ -11,6 +11,7 @@ from tests.support.alertmanager import Receiver
 from tests.support.cluster import Cable, Cluster
 from tests.support.processes import ROOT, eventually, free_port, trainvitals
 from tests.support.ranks import Rank
+from trainvitals.protocol.ring import Activity
 
 QUICK = {"TRAINVITALS_WAIT_SECONDS": "0.3"}
 
